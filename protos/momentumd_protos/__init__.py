@@ -1,0 +1,1 @@
+"""The contract between clients and daemons: protocol messages, and the codecs that both ends share."""

@@ -1,0 +1,1 @@
+"""Generated stubs for the proto package `momentumd.v1`."""

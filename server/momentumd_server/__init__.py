@@ -1,0 +1,1 @@
+"""The momentumd daemon and its command line."""

@@ -1,0 +1,1 @@
+"""Decisions with no I/O, clock, gRPC or protobuf."""
