@@ -160,7 +160,7 @@ class Address:
         match = _HOST_AND_PORT.fullmatch(bare)
         if match is None:
             raise _bad_address(
-                f"{quoted(text)} is not an address; write host:port, with an IPv6 host in brackets: [::1]:2222"
+                f"{quoted(text)} is not an address; write host:port, with brackets for IPv6: [::1]:2222"
             )
         host, port = match["ipv6"] or match["host"], match["port"]
         if not host:

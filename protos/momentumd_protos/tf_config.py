@@ -28,7 +28,7 @@ def parse_tf_config(text: str) -> TfConfig:
                 f"expected an object like {_EXAMPLE}; got {quoted(config)}", "BAD_TF_CONFIG"
             )
         check_protocol(config.get("rpc_layer"), field="rpc_layer")
-        sparse_jobs = config.get("sparseCluster") or config.get("sparse_cluster")
+        sparse_jobs = config.get("sparseCluster") or config.get("sparse_cluster") or {}
         jobs = config.get("cluster") or sparse_jobs
         if not jobs:
             _refuse_misspelt_cluster(config)
@@ -64,7 +64,7 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         if key in members:
             raise InvalidArgument(
-                f"the key {quoted(key)} is given twice, as {quoted(members[key])} and {quoted(value)}; keep one",
+                f"{quoted(key)} is given twice, as {quoted(members[key])} and {quoted(value)}; keep one",
                 "DUPLICATE_KEY",
             )
         members[key] = value
