@@ -81,7 +81,8 @@ class Cluster:
         positions: dict[str, int] = {}
         tasks: dict[TaskName, Address] = {}
         for position, (name, members) in enumerate(jobs):
-            job = check_job_name(name)
+            with errors_at(f"job[{position}]"):
+                job = check_job_name(name)
             if positions.setdefault(job, position) != position:
                 raise InvalidArgument(
                     f"job {job} is defined twice, as job[{positions[job]}] and job[{position}]; merge them",

@@ -76,9 +76,10 @@ class _Parser:
             return self.block(_CLOSERS[token], depth + 1)
         if token.startswith(('"', "'")):
             try:
-                return self._tokens.ConsumeString()
+                # Not ConsumeString: a field that we ignore may hold bytes that are not UTF-8.
+                return self._tokens.ConsumeByteString().decode(errors="replace")
             except text_format.ParseError:
-                raise self._expected("a UTF-8 string that is closed on its line") from None
+                raise self._expected("a string with valid escapes, closed on its line") from None
         value = token if token.isidentifier() else self._number(token)
         self._tokens.NextToken()
         return value
@@ -87,7 +88,7 @@ class _Parser:
         if re.fullmatch(r"-?0+([89]|[1-9][0-9]+)", token):
             raise self._expected("a number with no leading zero, which would make it octal")
         try:
-            return text_format.ParseInteger(token)
+            return text_format.ParseInteger(token, is_signed=True, is_long=True)
         except ValueError:
             try:
                 return text_format.ParseFloat(token)
