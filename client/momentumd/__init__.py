@@ -1,1 +1,49 @@
-"""The client of momentumd."""
+"""The client of momentumd, a parameter server for any framework."""
+
+from momentumd import aio
+from momentumd._connection import Device
+from momentumd._logic.buffers import Buffers
+from momentumd._logic.group import Values
+from momentumd._transport.links import Route
+from momentumd.client import Client, Group, Table, Variable, connect
+from momentumd.local import LocalCluster
+from momentumd_protos import __version__
+from momentumd_protos.errors import (
+    DataLoss,
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+)
+from momentumd_protos.rules import Momentum
+
+__all__ = [
+    "Buffers",
+    "Client",
+    "DataLoss",
+    "DeadlineExceeded",
+    "Device",
+    "Error",
+    "FailedPrecondition",
+    "Group",
+    "InvalidArgument",
+    "LocalCluster",
+    "Momentum",
+    "NotFound",
+    "PermissionDenied",
+    "ResourceExhausted",
+    "Route",
+    "Table",
+    "Unauthenticated",
+    "Unavailable",
+    "Values",
+    "Variable",
+    "__version__",
+    "aio",
+    "connect",
+]

@@ -1,0 +1,120 @@
+"""What the blocking and the asyncio client share: finding the master, and the calls about the whole cluster."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from momentumd._logic.deadline import Deadline, checked_timeout
+from momentumd._logic.session import Session, UpdateNumbers, retrying
+from momentumd._transport.blocking import BlockingFabric
+from momentumd._transport.links import TRANSPORTS, Route
+from momentumd_protos import wire
+from momentumd_protos.cluster import Cluster
+from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.names import Address, TaskName
+from momentumd_protos.tf_config import parse_tf_config
+from momentumd_protos.v1 import master_pb2, worker_pb2
+
+log = logging.getLogger("momentumd")
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device, as it was when it was listed."""
+
+    name: str
+    short_name: str
+    type: str
+    emulated: bool
+    memory_limit_bytes: int
+    memory_used_bytes: int
+    state: str
+    description: str
+
+    def __str__(self) -> str:
+        return f"{self.name} (emulated)" if self.emulated else self.name
+
+
+def device_text(device: Device | str | None) -> str:
+    if isinstance(device, Device):
+        return device.name
+    if not isinstance(device, str | None):
+        raise InvalidArgument(
+            f"device must be a Device or a name such as '/job:ps/task:0', not {device!r}", "BAD_DEVICE"
+        )
+    return device or ""
+
+
+def find_target(target: str | None, cluster: Cluster | None) -> Address:
+    if target := target or os.environ.get("MOMENTUMD_TARGET"):
+        if not isinstance(target, str):
+            raise InvalidArgument(f"target must be text such as 'host:2222', not {target!r}", "BAD_ADDRESS")
+        return Address.parse(target)
+    if cluster := cluster or parse_tf_config(os.environ.get("TF_CONFIG", "")).cluster:
+        return cluster.tasks[min(cluster.tasks, key=lambda task: (task.job != "ps", task))]
+    raise InvalidArgument("no target: pass 'host:port', or set MOMENTUMD_TARGET or TF_CONFIG", "NO_TARGET")
+
+
+class Connection:
+    def __init__(self, target: str | None, cluster: Any, timeout_s: float, transport: str) -> None:
+        if transport not in TRANSPORTS:
+            raise InvalidArgument(
+                f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}", "BAD_TRANSPORT"
+            )
+        self.timeout_s = checked_timeout(timeout_s)
+        own_cluster = None if cluster is None else Cluster.of(cluster)
+        self.target = find_target(target, own_cluster)
+        message = worker_pb2.Session(cluster_def=own_cluster.to_proto() if own_cluster else None)
+        self.fabric = BlockingFabric(self.target, message, transport)
+        self.session = Session(self.fabric, message, {}, UpdateNumbers())
+
+    def deadline(self, timeout_s: float | None, cancellable: bool = False) -> Deadline:
+        return Deadline(self.timeout_s if timeout_s is None else checked_timeout(timeout_s), cancellable)
+
+    async def open(self, deadline: Deadline) -> None:
+        try:
+            found = await self.session.call("GetCluster", master_pb2.ClusterRequest(), deadline)
+            wire.check_protocol_version(found.protocol_version, f"the master at {self.target}")
+        except BaseException:
+            self.fabric.close()
+            raise
+        for member in found.members:
+            self.fabric.members[member.key] = member
+            self.session.names[member.key] = TaskName.parse(member.name)
+
+    async def list_devices(self, device_type: str | None, deadline: Deadline) -> list[Device]:
+        request = master_pb2.ListDevicesRequest(device_type=str(device_type or ""))
+        return [
+            Device(
+                name=each.name,
+                short_name=each.short_name,
+                type=each.type.lower(),
+                emulated=each.emulated,
+                memory_limit_bytes=each.memory_limit_bytes,
+                memory_used_bytes=each.memory_used_bytes,
+                state=each.state,
+                description=each.description,
+            )
+            for each in (await self.session.call("ListDevices", request, deadline)).devices
+        ]
+
+    async def shutdown_tpu_system(self, deadline: Deadline) -> bool:
+        outcome = await self.session.call(
+            "ShutdownTPUSystem", master_pb2.ShutdownTPUSystemRequest(), deadline
+        )
+        for task, reason in sorted(outcome.reasons.items()):
+            log.warning("%s did not shut its TPU down: %s", task, reason)
+        return bool(outcome.success)
+
+    async def initialize_tpu_system(self, deadline: Deadline) -> None:
+        await self.session.call("InitializeTPUSystem", master_pb2.ClusterRequest(), deadline)
+
+    async def transports(self, deadline: Deadline) -> dict[str, Route]:
+        async def route_to(key: str) -> Route:
+            async def attempt() -> Route:
+                return self.fabric.link(key, deadline).route
+
+            return await retrying(attempt, self.fabric.pause, deadline)
+
+        return {member.name: await route_to(key) for key, member in self.fabric.members.items()}

@@ -1,0 +1,120 @@
+"""Creates a parameter group, or attaches to one and checks that it is what the caller expects."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from momentumd._logic import arrays
+from momentumd._logic.deadline import Deadline
+from momentumd._logic.fabric import Exchange
+from momentumd._logic.group import GroupHandle
+from momentumd._logic.group_layout import GroupLayout
+from momentumd._logic.handle import Loader, open_object, require_same
+from momentumd._logic.session import Session
+from momentumd_protos.dtypes import Array, DType
+from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.layout import Bucket, Kind, Manifest, ObjectSpec, TensorSpec, checked_name
+from momentumd_protos.rules import Rule, checked_rule
+from momentumd_protos.v1.request_pb2 import Op
+
+
+async def open_group(
+    session: Session,
+    name: str,
+    initial: Mapping[str, Any] | None,
+    deadline: Deadline,
+    *,
+    rule: Rule | None = None,
+    rules: Mapping[str, Rule] | None = None,
+    device: str = "",
+    allow_nonfinite: bool | None = None,
+    wire_dtype: str | None = None,
+) -> GroupHandle:
+    if wire_dtype not in (None, "bfloat16"):
+        raise InvalidArgument(f"wire_dtype must be None or 'bfloat16', not {wire_dtype!r}", "BAD_DTYPE")
+    by_pattern = {"": checked_rule(rule)}
+    by_pattern |= {checked_name(key, "a pattern"): checked_rule(each) for key, each in (rules or {}).items()}
+    spec = loader = values = None
+    if initial is not None:
+        if not isinstance(initial, Mapping):
+            raise InvalidArgument(
+                f"`initial` must be a dict of arrays, not {type(initial).__name__}", "BAD_SPEC"
+            )
+        values = {
+            checked_name(key, "a tensor's name"): arrays.initial_array(value, f"initial[{key!r}]")
+            for key, value in initial.items()
+        }
+        spec = _spec_of(values, by_pattern, bool(allow_nonfinite))
+        loader = _loader(spec, values)
+    manifest = await open_object(session, Kind.GROUP, name, deadline, spec, device, loader)
+    if values is not None:
+        _require_same_tensors(manifest, values)
+    _require_same_rules(manifest, by_pattern, patterns_given=rules is not None)
+    if allow_nonfinite is not None:
+        require_same(
+            manifest, "allow_nonfinite", manifest.spec.allow_nonfinite, allow_nonfinite, "RULE_MISMATCH"
+        )
+    return GroupHandle(session, manifest, bfloat16_wire=wire_dtype is not None)
+
+
+def _pattern_for(name: str, by_pattern: Mapping[str, object]) -> str:
+    """The first pattern that matches, or "" for the default rule."""
+    return next((each for each in by_pattern if each == name or fnmatchcase(name, each)), "")
+
+
+def _spec_of(
+    values: Mapping[str, Array], by_pattern: Mapping[str, Rule | None], allow_nonfinite: bool
+) -> ObjectSpec:
+    tensors: dict[tuple[DType, str], list[TensorSpec]] = {}
+    for name, value in values.items():
+        tensors.setdefault((value.dtype, _pattern_for(name, by_pattern)), []).append(
+            TensorSpec(name, value.shape)
+        )
+    if unused := by_pattern.keys() - {pattern for _, pattern in tensors} - {""}:
+        raise InvalidArgument(
+            f"the pattern {min(unused)!r} applies to no tensor; patterns are shell wildcards such as '*.bias'",
+            "BAD_RULE",
+        )
+    buckets = (
+        Bucket(dtype, by_pattern[pattern], tuple(each), pattern) for (dtype, pattern), each in tensors.items()
+    )
+    return ObjectSpec(Kind.GROUP, tuple(buckets), allow_nonfinite)
+
+
+def _loader(spec: ObjectSpec, values: Mapping[str, Array]) -> Loader:
+    layout = GroupLayout(spec)
+    flats = {name: value.ravel() for name, value in values.items()}
+
+    def load(manifest: Manifest, exchange: Exchange, op: Op, index: int, start: int, stop: int) -> None:
+        shard = manifest.shards[index]
+        pieces = layout.pieces(shard.bucket, shard.start + start, shard.start + stop)
+        exchange.write(op, index, [flats[piece.name][piece.start : piece.stop] for piece in pieces], start)
+
+    return load
+
+
+def _require_same_tensors(manifest: Manifest, values: Mapping[str, Array]) -> None:
+    places = GroupLayout(manifest.spec).places
+    for name in sorted(places.keys() ^ values.keys()):
+        stored, given = ("present", "absent") if name in places else ("absent", "present")
+        require_same(manifest, repr(name), stored, given, "SHAPE_MISMATCH")
+    for name, value in values.items():
+        require_same(manifest, f"the shape of {name!r}", places[name].shape, value.shape, "SHAPE_MISMATCH")
+        require_same(manifest, f"the dtype of {name!r}", places[name].dtype, value.dtype, "DTYPE_MISMATCH")
+
+
+def _require_same_rules(
+    manifest: Manifest, by_pattern: Mapping[str, Rule | None], patterns_given: bool
+) -> None:
+    for bucket in manifest.spec.buckets:
+        for tensor in bucket.tensors:
+            pattern = _pattern_for(tensor.name, by_pattern)
+            left_out = not pattern and (by_pattern[""] is None or (bucket.pattern and not patterns_given))
+            if not left_out:
+                require_same(
+                    manifest,
+                    f"the rule of {tensor.name!r}",
+                    bucket.rule,
+                    by_pattern[pattern],
+                    "RULE_MISMATCH",
+                )

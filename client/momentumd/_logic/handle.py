@@ -1,0 +1,149 @@
+"""What variables, groups and tables have in common: finding or creating them, and the versions seen."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeAlias
+
+from momentumd._logic.deadline import Deadline
+from momentumd._logic.fabric import Exchange
+from momentumd._logic.session import Session
+from momentumd_protos.errors import DeadlineExceeded, Error, InvalidArgument, NotFound
+from momentumd_protos.layout import Kind, Manifest, ObjectSpec, checked_name
+from momentumd_protos.layout_codec import decode_manifest, encode_manifest, encode_spec
+from momentumd_protos.v1.master_pb2 import DeleteRequest, OpenRequest, SettleRequest
+from momentumd_protos.v1.request_pb2 import Op, Reply, UpdateId
+from momentumd_protos.v1.worker_pb2 import Claim, NameState
+
+_LOAD_BYTES = (
+    32 << 20
+)  # Nobody sees an object until it is whole, so it can go up in pieces of a bounded size.
+_BUSY_PAUSE_S = 0.02
+_ABANDON_TIMEOUT_S = 2.0
+
+# Adds initial values to a LOAD op: (manifest, exchange, op, shard, start, stop), in elements of that shard.
+Loader: TypeAlias = Callable[[Manifest, Exchange, Op, int, int, int], None]
+
+
+class Handle:
+    def __init__(self, session: Session, manifest: Manifest) -> None:
+        self.session = session
+        self.manifest = manifest
+        self.devices = [session.device_name(shard) for shard in manifest.shards]
+        self.seen = dict.fromkeys(
+            manifest.shards_by_task, 0
+        )  # The newest version from each task; it never falls.
+
+    def new_op(self, task: str, kind: Op.Kind, update: UpdateId | None = None) -> tuple[Exchange, Op]:
+        exchange = Exchange(task)
+        if update:
+            exchange.request.update.CopyFrom(update)
+        return exchange, exchange.request.ops.add(
+            kind=kind, object_id=self.manifest.id, seen_version=self.seen[task]
+        )
+
+    async def run(self, exchanges: Sequence[Exchange], deadline: Deadline) -> list[Reply]:
+        replies = await self.session.run(exchanges, deadline)
+        for exchange, reply in zip(exchanges, replies, strict=True):
+            self.note_version(exchange.task, reply.versions[0])
+        return replies
+
+    def note_version(self, task: str, version: int) -> None:
+        if version > self.seen[task]:
+            self.seen[task] = version
+
+
+async def open_object(
+    session: Session,
+    kind: Kind,
+    name: str,
+    deadline: Deadline,
+    spec: ObjectSpec | None = None,
+    device: str = "",
+    loader: Loader | None = None,
+) -> Manifest:
+    """Finds `name`, or creates it from `spec` if that is given. Of several creators, one uploads."""
+    request = OpenRequest(name=checked_name(name), device=device, id=os.urandom(12).hex())
+    if spec:
+        request.spec.CopyFrom(encode_spec(spec))
+    state = await _settled_state(session, request, deadline)
+    manifest = decode_manifest(state.manifest)
+    if manifest.spec.kind is not kind:
+        raise InvalidArgument(f"{name!r} is a {manifest.spec.kind}, not a {kind}", "KIND_MISMATCH")
+    if state.state == NameState.CLAIMED:
+        await _create(session, manifest, loader, state.lease_s, deadline)
+    return manifest
+
+
+async def delete_object(session: Session, name: str, deadline: Deadline) -> None:
+    # By id, so that a retry cannot remove an object that has been made under the same name meanwhile.
+    state = await _settled_state(session, OpenRequest(name=checked_name(name)), deadline)
+    await session.call("Delete", DeleteRequest(name=name, id=state.manifest.id), deadline)
+
+
+async def _settled_state(session: Session, request: OpenRequest, deadline: Deadline) -> NameState:
+    while True:
+        state: NameState = await session.call("Open", request, deadline)
+        if state.state == NameState.ABSENT:
+            raise NotFound(f"there is no variable, group or table named {request.name!r}", "UNKNOWN_NAME")
+        if state.state != NameState.BUSY:
+            return state
+        if deadline.remaining_s() < 5 * _BUSY_PAUSE_S:
+            raise DeadlineExceeded(
+                f"another client is still creating or deleting {request.name!r}", "NAME_BUSY"
+            )
+        await session.fabric.pause(_BUSY_PAUSE_S)
+
+
+async def _create(
+    session: Session, manifest: Manifest, loader: Loader | None, lease_s: float, deadline: Deadline
+) -> None:
+    async def settle(action: Claim.Action, deadline: Deadline) -> None:
+        claim = Claim(name=manifest.name, id=manifest.id, action=action)
+        await session.call("Settle", SettleRequest(claim=claim), deadline)
+
+    try:
+        with session.fabric.repeating(lease_s / 4, lambda: settle(Claim.RENEW, Deadline(lease_s))):
+            await session.run(_allocations(manifest), deadline)
+            if loader:
+                jobs = [_load(session, manifest, task, loader, deadline) for task in manifest.shards_by_task]
+                for outcome in await session.fabric.together(jobs, deadline):
+                    if outcome:
+                        raise outcome
+        await settle(Claim.COMMIT, deadline)
+    except Error:
+        with suppress(Error):  # If the registrar is not told, it cleans up when the lease ends.
+            await settle(Claim.ABANDON, Deadline(min(_ABANDON_TIMEOUT_S, deadline.timeout_s)))
+        raise
+
+
+def _allocations(manifest: Manifest) -> list[Exchange]:
+    message, exchanges = encode_manifest(manifest), []
+    for task, shards in manifest.shards_by_task.items():
+        exchanges.append(exchange := Exchange(task))
+        op = exchange.request.ops.add(kind=Op.CREATE, object_id=manifest.id, manifest=message)
+        for shard in shards:
+            op.writes.add(shard=shard)
+    return exchanges
+
+
+async def _load(session: Session, manifest: Manifest, task: str, loader: Loader, deadline: Deadline) -> None:
+    spec = manifest.spec
+    unit = spec.row_width if spec.kind is Kind.TABLE else 1
+    for index in manifest.shards_by_task[task]:
+        shard = manifest.shards[index]
+        piece = max(_LOAD_BYTES // spec.buckets[shard.bucket].dtype.itemsize // unit, 1) * unit
+        for start in range(0, shard.size, piece):
+            exchange = Exchange(task)
+            op = exchange.request.ops.add(kind=Op.LOAD, object_id=manifest.id)
+            loader(manifest, exchange, op, index, start, min(start + piece, shard.size))
+            await session.run([exchange], deadline)
+            deadline.extend()
+
+
+def require_same(manifest: Manifest, what: str, stored: object, given: object, reason: str) -> None:
+    if stored != given:
+        raise InvalidArgument(
+            f"{manifest} exists, and {what} is {stored}, not {given}; delete it or choose another name",
+            reason,
+        )

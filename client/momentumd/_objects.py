@@ -1,0 +1,108 @@
+"""What a variable, group or table tells about itself without a call. Both clients' classes start from these."""
+
+from typing import Any, Generic, TypeVar
+
+from momentumd._connection import Connection
+from momentumd._logic.buffers import Buffers
+from momentumd._logic.deadline import Deadline
+from momentumd._logic.group import GroupHandle
+from momentumd._logic.handle import Handle
+from momentumd._logic.table import TableHandle
+from momentumd._logic.variable import VariableHandle, open_variable
+from momentumd_protos.dtypes import DType
+from momentumd_protos.errors import InvalidArgument
+
+H = TypeVar("H", bound=Handle)
+
+
+class Stored(Generic[H]):
+    def __init__(self, connection: Connection, handle: H) -> None:
+        self._connection = connection
+        self._handle = handle
+
+    @property
+    def name(self) -> str:
+        return self._handle.manifest.name
+
+    def __repr__(self) -> str:
+        return f"<momentumd {self._handle.manifest} on {', '.join(dict.fromkeys(self._handle.devices))}>"
+
+
+class VariableBase(Stored[VariableHandle]):
+    @property
+    def device(self) -> str:
+        """The full name of its device."""
+        return self._handle.devices[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._handle.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._handle.dtype
+
+
+class GroupBase(Stored[GroupHandle]):
+    @property
+    def version(self) -> int:
+        """The number of updates in the values last received."""
+        return self._handle.version
+
+    @property
+    def devices(self) -> dict[str, list[str]]:
+        """For each tensor, the devices that hold part of it."""
+        return self._handle.devices_by_tensor()
+
+    def buffers(self) -> Buffers:
+        """New arrays for a step with no copy: `group.step(buffers.grads, out=buffers.values)`."""
+        return Buffers(self._handle.layout)
+
+
+class TableBase(Stored[TableHandle]):
+    @property
+    def rows(self) -> int:
+        return self._handle.rows
+
+    @property
+    def dim(self) -> int:
+        return self._handle.dim
+
+    @property
+    def dtype(self) -> DType:
+        return self._handle.dtype
+
+    @property
+    def devices(self) -> list[str]:
+        """The device of each shard. Row `i` is on shard `i % len(devices)`."""
+        return list(self._handle.devices)
+
+
+async def apply_momentum(
+    connection: Connection,
+    var: VariableBase | str,
+    accum: VariableBase | str,
+    lr: Any,
+    grad: Any,
+    indices: Any | None,
+    momentum: Any,
+    use_nesterov: bool,
+    deadline: Deadline,
+) -> None:
+    handle, accumulator = (
+        await _handle_of(var, connection, deadline),
+        await _handle_of(accum, connection, deadline),
+    )
+    await handle.apply_momentum(accumulator, lr, grad, indices, momentum, use_nesterov, deadline)
+
+
+async def _handle_of(variable: object, connection: Connection, deadline: Deadline) -> VariableHandle:
+    if isinstance(variable, str):
+        return await open_variable(connection.session, variable, None, "", deadline)
+    if not isinstance(variable, VariableBase):
+        raise InvalidArgument(
+            f"var and accum must be variables or their names, not {variable!r:.60}", "KIND_MISMATCH"
+        )
+    if variable._connection is connection:
+        return variable._handle
+    return VariableHandle(connection.session, variable._handle.manifest)

@@ -1,0 +1,1 @@
+"""How a client reaches tasks: gRPC, the lanes, or the master. Every call here blocks."""

@@ -1,0 +1,146 @@
+"""The fabric of the Python clients. Its coroutines block, and never suspend."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from momentumd._logic.deadline import Deadline
+from momentumd._logic.fabric import Exchange, Job
+from momentumd._transport.channel import Channel
+from momentumd._transport.lane_socket import OPEN_SOCKETS
+from momentumd._transport.links import Link, Linker
+from momentumd_protos import wire
+from momentumd_protos.errors import Error, FailedPrecondition, Unavailable
+from momentumd_protos.names import Address
+from momentumd_protos.v1.master_pb2 import Member
+from momentumd_protos.v1.request_pb2 import Reply
+from momentumd_protos.v1.worker_pb2 import Session
+
+T = TypeVar("T")
+
+# Threads start only when none is idle. A call may wait long, so a small pool would make others wait behind it.
+_THREADS_MAX = 4096
+
+
+def run_now(job: Job[T]) -> T:
+    try:
+        job.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    raise AssertionError("a job on the blocking fabric suspended")
+
+
+def _outcome(job: Job[T]) -> T | Error:
+    try:
+        return run_now(job)
+    except Error as error:
+        return error
+
+
+class BlockingFabric:
+    def __init__(self, target: Address, session: Session, transport: str) -> None:
+        self.threads = ThreadPoolExecutor(_THREADS_MAX, "momentumd")
+        self.members: dict[str, Member] = {}  # By key; set once the master has answered.
+        self._master = Channel(target, f"the master at {target}")
+        self._linker = Linker(self._master, session, transport, self.threads)
+        self._links: dict[str, Link] = {}
+        self._linking: dict[str, threading.Lock] = {}
+        self._running: set[Deadline] = set()
+        self._ended = ""  # Why it can no longer be used.
+        _FABRICS.add(self)
+
+    def close(self) -> None:
+        if not self._ended:
+            self._ended = "this client is closed"
+            for deadline in list(self._running):
+                deadline.cancel()
+            self._master.close()
+            while self._links:
+                self._links.popitem()[1].close()
+            self.threads.shutdown(wait=False)
+
+    def check_usable(self) -> None:
+        if self._ended:
+            raise FailedPrecondition(self._ended, "CLIENT_CLOSED")
+
+    def link(self, task: str, deadline: Deadline) -> Link:
+        lock = self._linking.setdefault(task, threading.Lock())
+        if not lock.acquire(timeout=deadline.remaining_s()):
+            raise wire.no_answer(self.members[task].name)
+        try:
+            self.check_usable()
+            if task not in self._links:
+                self._links[task] = self._linker.link(self.members[task], deadline)
+            return self._links[task]
+        finally:
+            lock.release()
+
+    async def call(self, method: str, request: Message, deadline: Deadline) -> Any:
+        self.check_usable()
+        return self._master.call(method, request, deadline)
+
+    async def exchange(self, exchange: Exchange, deadline: Deadline) -> Reply:
+        self.check_usable()
+        link = self._links.get(exchange.task) or self.link(exchange.task, deadline)
+        self._running.add(deadline)
+        try:
+            return link.exchange(exchange, deadline)
+        except Unavailable as error:
+            # What answers next may be another process, with other lanes.
+            if error.reason == "UNREACHABLE" and self._links.get(exchange.task) is link:
+                self._links.pop(exchange.task, None)
+                link.close()
+            raise
+        finally:
+            self._running.discard(deadline)
+
+    async def together(self, jobs: Sequence[Job[T]], deadline: Deadline) -> list[T | Error]:
+        if self._ended:
+            for job in jobs:
+                job.close()
+            self.check_usable()
+        others = [self.threads.submit(_outcome, job) for job in jobs[1:]]
+        try:
+            return [*map(_outcome, jobs[:1]), *(other.result() for other in others)]
+        except BaseException:  # Ctrl-C: no thread may go on writing to the caller's arrays.
+            deadline.cancel()
+            wait(others, timeout=1)
+            raise
+
+    async def pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    @contextmanager
+    def repeating(self, interval_s: float, make_job: Callable[[], Job[None]]) -> Iterator[None]:
+        ended = threading.Event()
+
+        def repeat() -> None:
+            while not ended.wait(interval_s):
+                _outcome(make_job())
+
+        self.threads.submit(repeat)
+        try:
+            yield
+        finally:
+            ended.set()
+
+
+_FABRICS: "weakref.WeakSet[BlockingFabric]" = weakref.WeakSet()
+
+
+def _disown_after_fork() -> None:
+    """Channels and threads do not survive a fork, and inherited lanes would outlive the parent."""
+    for fabric in _FABRICS:
+        fabric._ended = "a client cannot be used after a fork; call momentumd.connect in the new process"
+    for connection in list(OPEN_SOCKETS):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,46 @@
+"""Copies between a caller's arrays and shared memory. One core cannot fill the memory bus, so large ones use more."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Executor
+
+import numpy as np
+
+from momentumd_protos.dtypes import BYTE, Array
+
+_PIECE_BYTES = 4 << 20
+_THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1, 8)
+
+
+def copy_arrays(
+    memory: Array, placed: Sequence[tuple[int, Array]], *, inward: bool, helpers: Executor
+) -> None:
+    """Copies flat arrays to their offsets in `memory`, or the other way."""
+    pairs = []
+    total_bytes = 0
+    for at, array in placed:
+        size = array.nbytes
+        total_bytes += size
+        ours, shared = array.view(BYTE), memory[at : at + size]
+        pairs.append((shared, ours) if inward else (ours, shared))
+    if total_bytes < 2 * _PIECE_BYTES:
+        for target, source in pairs:
+            target[:] = source
+        return
+
+    pieces = iter(
+        [
+            (target[start : start + _PIECE_BYTES], source[start : start + _PIECE_BYTES])
+            for target, source in pairs
+            for start in range(0, target.size, _PIECE_BYTES)
+        ]
+    )
+
+    def drain() -> None:
+        for target, source in pieces:
+            np.copyto(target, source)
+
+    others = [helpers.submit(drain) for _ in range(min(_THREADS, total_bytes // _PIECE_BYTES) - 1)]
+    drain()
+    for other in others:
+        other.result()

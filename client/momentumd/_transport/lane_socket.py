@@ -1,0 +1,111 @@
+"""One connection on a lane. It carries one exchange at a time; docs/protocol.md gives the frames."""
+
+import select
+import socket
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+
+from google.protobuf.message import DecodeError
+
+from momentumd._logic.deadline import Deadline
+from momentumd_protos import frames, wire
+from momentumd_protos.frames import LANE_PREFIX, Cursor
+from momentumd_protos.v1.request_pb2 import Reply
+
+_READ_AHEAD_BYTES = 4096
+_BURST_BYTES = 8 << 20  # More than a socket's buffer takes at once.
+
+OPEN_SOCKETS: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
+
+
+class LaneSocket:
+    """Raises TimeoutError when the deadline passes, and other OSErrors when the connection is unusable."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(False)
+        self._socket = connected
+        self._unread = b""
+        self._readable, self._writable = select.poll(), select.poll()
+        self._readable.register(connected, select.POLLIN)
+        self._writable.register(connected, select.POLLIN | select.POLLOUT)  # Input now is an early refusal.
+        self.close = weakref.finalize(self, connected.close)
+        OPEN_SOCKETS.add(self)
+
+    def abort(self) -> None:
+        """Wakes the thread that is using it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def open(self, ticket: bytes, fd: int | None, deadline: Deadline) -> Reply:
+        message = LANE_PREFIX.pack(frames.LANE_OPEN, len(ticket)) + ticket
+        if fd is None:
+            self._socket.send(message)
+        else:
+            socket.send_fds(self._socket, [message], [fd])
+        return self._read_reply(None, deadline)
+
+    def exchange(
+        self, request: bytes, payload: Sequence[memoryview], data: Cursor | None, deadline: Deadline
+    ) -> Reply:
+        head = LANE_PREFIX.pack(frames.LANE_REQUEST, len(request)) + request
+        if payload or len(head) > _READ_AHEAD_BYTES:
+            self._send(Cursor([memoryview(head), *payload]), deadline)
+        elif (sent := self._socket.send(head)) < len(head):
+            self._send(Cursor([memoryview(head)[sent:]]), deadline)
+        return self._read_reply(data, deadline)
+
+    def _send(self, cursor: Cursor, deadline: Deadline) -> None:
+        while True:
+            try:
+                cursor.skip(self._socket.sendmsg(cursor.peek(_BURST_BYTES)))
+            except BlockingIOError:
+                if self._wait(self._writable, deadline) & select.POLLIN:
+                    return
+                deadline.extend()
+            if not cursor.remaining:
+                return
+
+    def _read_reply(self, data: Cursor | None, deadline: Deadline) -> Reply:
+        while True:
+            kind, size = LANE_PREFIX.unpack(self._read(LANE_PREFIX.size, deadline))
+            if kind == frames.LANE_DATA and data is not None and size <= data.remaining:
+                self._read_into(data, size, deadline)
+            elif kind == frames.LANE_REPLY and size <= wire.MESSAGE_BYTES_MAX:
+                try:
+                    return Reply.FromString(self._read(size, deadline))
+                except DecodeError:
+                    raise ConnectionError("its reply is damaged") from None
+            else:
+                raise ConnectionError("what answered is not a momentumd lane")
+
+    def _read(self, size: int, deadline: Deadline) -> bytes:
+        while len(self._unread) < size:
+            self._wait(self._readable, deadline)
+            if not (received := self._socket.recv(_READ_AHEAD_BYTES)):
+                raise ConnectionError("it closed the connection")
+            self._unread += received
+        found, self._unread = self._unread[:size], self._unread[size:]
+        return found
+
+    def _read_into(self, data: Cursor, size: int, deadline: Deadline) -> None:
+        early, self._unread = self._unread[:size], self._unread[size:]
+        data.write(early)
+        size -= len(early)
+        while size:
+            try:
+                received = self._socket.recvmsg_into(data.peek(min(size, _BURST_BYTES)))[0]
+            except BlockingIOError:
+                self._wait(self._readable, deadline)
+                continue
+            if not received:
+                raise ConnectionError("it closed the connection")
+            data.skip(received)
+            size -= received
+            deadline.extend()
+
+    def _wait(self, poll: "select.poll", deadline: Deadline) -> int:
+        while remaining_s := deadline.remaining_s():  # Another task's progress may have moved the deadline.
+            if events := poll.poll(remaining_s * 1000):
+                return events[0][1]
+        raise TimeoutError

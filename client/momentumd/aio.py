@@ -1,0 +1,256 @@
+"""The asyncio client. Each name does what its namesake in `momentumd` does.
+
+Calls run on the client's threads, so that copying a model never stalls the event loop, and so that the client works
+on any loop. Cancelling a call stops it at once; an update that was on its way may or may not have been applied.
+"""
+
+import asyncio
+from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+from momentumd._connection import Connection, Device, device_text
+from momentumd._logic.deadline import Deadline
+from momentumd._logic.fabric import Job
+from momentumd._logic.group import Values
+from momentumd._logic.group_opening import open_group
+from momentumd._logic.handle import delete_object
+from momentumd._logic.table import open_table
+from momentumd._logic.variable import open_variable
+from momentumd._objects import GroupBase, TableBase, VariableBase, apply_momentum
+from momentumd._transport.blocking import run_now
+from momentumd._transport.links import Route
+from momentumd_protos.dtypes import Array
+from momentumd_protos.rules import Rule
+from momentumd_protos.v1.request_pb2 import Op
+
+__all__ = ["Client", "Group", "Table", "Variable", "connect"]
+
+T = TypeVar("T")
+
+
+class GroupOptions(TypedDict, total=False):
+    rule: Rule | None
+    rules: Mapping[str, Rule] | None
+    allow_nonfinite: bool | None
+    wire_dtype: str | None
+
+
+class TableOptions(TypedDict, total=False):
+    rule: Rule | None
+    init: Any
+    init_scale: float
+    seed: int
+    dtype: Any
+    allow_nonfinite: bool | None
+
+
+async def _call(connection: Connection, timeout_s: float | None, make_job: Callable[[Deadline], Job[T]]) -> T:
+    connection.fabric.check_usable()
+    deadline = connection.deadline(timeout_s, cancellable=True)
+    running = asyncio.wrap_future(connection.fabric.threads.submit(lambda: run_now(make_job(deadline))))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        deadline.cancel()
+        while not running.done():  # Until then, the thread may be writing to the caller's arrays.
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([running])
+        running.exception()
+        raise
+
+
+class Variable(VariableBase):
+    async def read(self, *, timeout_s: float | None = None) -> Array:
+        return await _call(self._connection, timeout_s, self._handle.read)
+
+    async def assign(self, value: Any, *, timeout_s: float | None = None) -> None:
+        await _call(self._connection, timeout_s, lambda by: self._handle.assign(value, by))
+
+
+class Group(GroupBase):
+    async def step(
+        self,
+        grads: Mapping[str, Any],
+        *,
+        lr: float | None = None,
+        out: Mapping[str, Array] | None = None,
+        timeout_s: float | None = None,
+    ) -> Values:
+        return await _call(
+            self._connection, timeout_s, lambda by: self._handle.step(grads, lr, out, None, by)
+        )
+
+    async def push(
+        self, grads: Mapping[str, Any], *, lr: float | None = None, timeout_s: float | None = None
+    ) -> None:
+        await _call(self._connection, timeout_s, lambda by: self._handle.push(grads, lr, by))
+
+    async def pull(
+        self,
+        *,
+        out: Mapping[str, Array] | None = None,
+        newer_than: int | None = None,
+        timeout_s: float | None = None,
+    ) -> Values:
+        return await _call(
+            self._connection, timeout_s, lambda by: self._handle.step(None, None, out, newer_than, by)
+        )
+
+
+class Table(TableBase):
+    async def gather(self, ids: Any, *, timeout_s: float | None = None) -> Array:
+        return await _call(self._connection, timeout_s, lambda by: self._handle.gather(ids, by))
+
+    async def push(
+        self, ids: Any, grads: Any, *, lr: float | None = None, timeout_s: float | None = None
+    ) -> None:
+        await _call(self._connection, timeout_s, lambda by: self._handle.write(Op.UPDATE, ids, grads, lr, by))
+
+    async def assign(self, ids: Any, values: Any, *, timeout_s: float | None = None) -> None:
+        await _call(
+            self._connection, timeout_s, lambda by: self._handle.write(Op.ASSIGN, ids, values, None, by)
+        )
+
+
+class Client:
+    """Await it, or enter it with `async with`, to connect."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        if not self._connection.fabric.members:
+            await _call(self._connection, None, self._connection.open)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._connection.fabric.close)
+
+    async def list_devices(
+        self, device_type: str | None = None, *, timeout_s: float | None = None
+    ) -> list[Device]:
+        return await _call(
+            self._connection, timeout_s, lambda by: self._connection.list_devices(device_type, by)
+        )
+
+    async def transports(self, *, timeout_s: float | None = None) -> dict[str, Route]:
+        return await _call(self._connection, timeout_s, self._connection.transports)
+
+    async def shutdown_tpu_system(self, *, timeout_s: float | None = None) -> bool:
+        return await _call(self._connection, timeout_s, self._connection.shutdown_tpu_system)
+
+    async def initialize_tpu_system(self, *, timeout_s: float | None = None) -> None:
+        await _call(self._connection, timeout_s, self._connection.initialize_tpu_system)
+
+    async def delete(self, name: str, *, timeout_s: float | None = None) -> None:
+        await _call(self._connection, timeout_s, lambda by: delete_object(self._connection.session, name, by))
+
+    async def variable(
+        self,
+        name: str,
+        initial: Any = None,
+        *,
+        device: Device | str | None = None,
+        timeout_s: float | None = None,
+    ) -> Variable:
+        link = self._connection
+        return Variable(
+            link,
+            await _call(
+                link,
+                timeout_s,
+                lambda by: open_variable(link.session, name, initial, device_text(device), by),
+            ),
+        )
+
+    async def resource_apply_momentum(
+        self,
+        var: VariableBase | str,
+        accum: VariableBase | str,
+        lr: Any,
+        grad: Any,
+        momentum: Any,
+        use_locking: bool = False,
+        use_nesterov: bool = False,
+        *,
+        timeout_s: float | None = None,
+    ) -> None:
+        link = self._connection
+        await _call(
+            link,
+            timeout_s,
+            lambda by: apply_momentum(link, var, accum, lr, grad, None, momentum, use_nesterov, by),
+        )
+
+    async def resource_sparse_apply_momentum(
+        self,
+        var: VariableBase | str,
+        accum: VariableBase | str,
+        lr: Any,
+        grad: Any,
+        indices: Any,
+        momentum: Any,
+        use_locking: bool = False,
+        use_nesterov: bool = False,
+        *,
+        timeout_s: float | None = None,
+    ) -> None:
+        link = self._connection
+        await _call(
+            link,
+            timeout_s,
+            lambda by: apply_momentum(link, var, accum, lr, grad, indices, momentum, use_nesterov, by),
+        )
+
+    async def parameters(
+        self,
+        name: str,
+        initial: Mapping[str, Any] | None = None,
+        *,
+        device: Device | str | None = None,
+        timeout_s: float | None = None,
+        **options: Unpack[GroupOptions],
+    ) -> Group:
+        link, place = self._connection, device_text(device)
+        return Group(
+            link,
+            await _call(
+                link,
+                timeout_s,
+                lambda by: open_group(link.session, name, initial, by, device=place, **options),
+            ),
+        )
+
+    async def table(
+        self,
+        name: str,
+        rows: int | None = None,
+        dim: int | None = None,
+        *,
+        device: Device | str | None = None,
+        timeout_s: float | None = None,
+        **options: Unpack[TableOptions],
+    ) -> Table:
+        link, place = self._connection, device_text(device)
+        return Table(
+            link,
+            await _call(
+                link,
+                timeout_s,
+                lambda by: open_table(link.session, name, rows, dim, by, device=place, **options),
+            ),
+        )
+
+
+def connect(
+    target: str | None = None, *, cluster: Any = None, timeout_s: float = 60, transport: str = "auto"
+) -> Client:
+    """Use it as `await connect(…)` or as `async with connect(…)`."""
+    return Client(Connection(target, cluster, timeout_s, transport))

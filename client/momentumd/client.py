@@ -1,0 +1,279 @@
+"""The blocking client."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from typing import Any, Self
+
+from momentumd._connection import Connection, Device, device_text
+from momentumd._logic.group import Values
+from momentumd._logic.group_opening import open_group
+from momentumd._logic.handle import delete_object
+from momentumd._logic.table import open_table
+from momentumd._logic.variable import open_variable
+from momentumd._objects import GroupBase, TableBase, VariableBase, apply_momentum
+from momentumd._transport.blocking import run_now
+from momentumd._transport.links import Route
+from momentumd_protos.dtypes import Array
+from momentumd_protos.rules import Rule
+from momentumd_protos.v1.request_pb2 import Op
+
+
+class Variable(VariableBase):
+    """One tensor on one device."""
+
+    def read(self, *, timeout_s: float | None = None) -> Array:
+        """Its value, in a new array."""
+        return run_now(self._handle.read(self._connection.deadline(timeout_s)))
+
+    def assign(self, value: Any, *, timeout_s: float | None = None) -> None:
+        """Overwrites it with a value of the same shape and dtype."""
+        run_now(self._handle.assign(value, self._connection.deadline(timeout_s)))
+
+
+class Group(GroupBase):
+    """Named arrays with their optimizer slots, spread over devices."""
+
+    _last_future: Future[Values] | None = None
+
+    def step(
+        self,
+        grads: Mapping[str, Any],
+        *,
+        lr: float | None = None,
+        out: Mapping[str, Array] | None = None,
+        timeout_s: float | None = None,
+    ) -> Values:
+        """Applies gradients and returns the new values, in one exchange with each task.
+
+        A name that is left out of `grads` is not updated. `lr` holds for this step only. The arrays are those of
+        `out` if it is given; after an error, what they hold is undefined.
+        """
+        return run_now(self._handle.step(grads, lr, out, None, self._connection.deadline(timeout_s)))
+
+    def step_future(
+        self,
+        grads: Mapping[str, Any],
+        *,
+        lr: float | None = None,
+        out: Mapping[str, Array] | None = None,
+        timeout_s: float | None = None,
+    ) -> Future[Values]:
+        """Starts `step` in the background, after any that this handle started before it.
+
+        Leave the arrays of `grads` and `out` alone until the future is done.
+        """
+        self._connection.fabric.check_usable()
+        earlier = [self._last_future] if self._last_future else []
+
+        def step_in_turn() -> Values:
+            wait(earlier)
+            return self.step(grads, lr=lr, out=out, timeout_s=timeout_s)
+
+        self._last_future = self._connection.fabric.threads.submit(step_in_turn)
+        return self._last_future
+
+    def push(
+        self, grads: Mapping[str, Any], *, lr: float | None = None, timeout_s: float | None = None
+    ) -> None:
+        """The first half of `step`: it returns when the gradients have been applied."""
+        run_now(self._handle.push(grads, lr, self._connection.deadline(timeout_s)))
+
+    def pull(
+        self,
+        *,
+        out: Mapping[str, Array] | None = None,
+        newer_than: int | None = None,
+        timeout_s: float | None = None,
+    ) -> Values:
+        """The second half of `step`. With `newer_than`, it first waits for a later version."""
+        return run_now(self._handle.step(None, None, out, newer_than, self._connection.deadline(timeout_s)))
+
+
+class Table(TableBase):
+    """A matrix whose rows are sharded over devices."""
+
+    def gather(self, ids: Any, *, timeout_s: float | None = None) -> Array:
+        """The rows that `ids` name, with the shape `(*ids.shape, dim)`."""
+        return run_now(self._handle.gather(ids, self._connection.deadline(timeout_s)))
+
+    def push(self, ids: Any, grads: Any, *, lr: float | None = None, timeout_s: float | None = None) -> None:
+        """Updates only those rows. The gradients of a repeated id are summed first."""
+        run_now(self._handle.write(Op.UPDATE, ids, grads, lr, self._connection.deadline(timeout_s)))
+
+    def assign(self, ids: Any, values: Any, *, timeout_s: float | None = None) -> None:
+        """Overwrites those rows, and leaves their slots. Of a repeated id, the last counts."""
+        run_now(self._handle.write(Op.ASSIGN, ids, values, None, self._connection.deadline(timeout_s)))
+
+
+class Client:
+    """A session with a cluster. One client serves many threads."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends its connections. What it created stays on the cluster."""
+        self._connection.fabric.close()
+
+    def list_devices(self, device_type: str | None = None, *, timeout_s: float | None = None) -> list[Device]:
+        """The cluster's devices of one type. With none: GPUs if there are any, else TPUs, else CPUs."""
+        return run_now(self._connection.list_devices(device_type, self._connection.deadline(timeout_s)))
+
+    def transports(self, *, timeout_s: float | None = None) -> dict[str, Route]:
+        """How this client reaches each task, and why."""
+        return run_now(self._connection.transports(self._connection.deadline(timeout_s)))
+
+    def shutdown_tpu_system(self, *, timeout_s: float | None = None) -> bool:
+        """True only if every task confirms that it holds no TPU. The others' reasons are logged as warnings."""
+        return run_now(self._connection.shutdown_tpu_system(self._connection.deadline(timeout_s)))
+
+    def initialize_tpu_system(self, *, timeout_s: float | None = None) -> None:
+        """Takes the TPUs again and puts their variables back."""
+        run_now(self._connection.initialize_tpu_system(self._connection.deadline(timeout_s)))
+
+    def delete(self, name: str, *, timeout_s: float | None = None) -> None:
+        """Removes a variable, group or table."""
+        run_now(delete_object(self._connection.session, name, self._connection.deadline(timeout_s)))
+
+    def variable(
+        self,
+        name: str,
+        initial: Any = None,
+        *,
+        device: Device | str | None = None,
+        timeout_s: float | None = None,
+    ) -> Variable:
+        """Creates a variable, or attaches to the one that exists and leaves its value alone."""
+        link = self._connection
+        return Variable(
+            link,
+            run_now(
+                open_variable(link.session, name, initial, device_text(device), link.deadline(timeout_s))
+            ),
+        )
+
+    def resource_apply_momentum(
+        self,
+        var: VariableBase | str,
+        accum: VariableBase | str,
+        lr: Any,
+        grad: Any,
+        momentum: Any,
+        use_locking: bool = False,
+        use_nesterov: bool = False,
+        *,
+        timeout_s: float | None = None,
+    ) -> None:
+        """TensorFlow's ResourceApplyMomentum. It is made under a lock, whatever `use_locking` says."""
+        link = self._connection
+        run_now(
+            apply_momentum(link, var, accum, lr, grad, None, momentum, use_nesterov, link.deadline(timeout_s))
+        )
+
+    def resource_sparse_apply_momentum(
+        self,
+        var: VariableBase | str,
+        accum: VariableBase | str,
+        lr: Any,
+        grad: Any,
+        indices: Any,
+        momentum: Any,
+        use_locking: bool = False,
+        use_nesterov: bool = False,
+        *,
+        timeout_s: float | None = None,
+    ) -> None:
+        """TensorFlow's ResourceSparseApplyMomentum. A repeated row is updated once for each time it is named."""
+        link = self._connection
+        run_now(
+            apply_momentum(
+                link, var, accum, lr, grad, indices, momentum, use_nesterov, link.deadline(timeout_s)
+            )
+        )
+
+    def parameters(
+        self,
+        name: str,
+        initial: Mapping[str, Any] | None = None,
+        *,
+        rule: Rule | None = None,
+        rules: Mapping[str, Rule] | None = None,
+        device: Device | str | None = None,
+        allow_nonfinite: bool | None = None,
+        wire_dtype: str | None = None,
+        timeout_s: float | None = None,
+    ) -> Group:
+        """Creates a parameter group, or attaches to it. What is left out is taken as stored.
+
+        `rules` maps shell-style patterns to rules; the first that matches a name replaces `rule` for it.
+        Gradients with NaN or infinity are refused unless the group was made with `allow_nonfinite`.
+        With `wire_dtype="bfloat16"`, this handle's steps and pushes move float32 tensors in half the bytes.
+        """
+        opening = open_group(
+            self._connection.session,
+            name,
+            initial,
+            self._connection.deadline(timeout_s),
+            rule=rule,
+            rules=rules,
+            device=device_text(device),
+            allow_nonfinite=allow_nonfinite,
+            wire_dtype=wire_dtype,
+        )
+        return Group(self._connection, run_now(opening))
+
+    def table(
+        self,
+        name: str,
+        rows: int | None = None,
+        dim: int | None = None,
+        *,
+        rule: Rule | None = None,
+        init: Any = "zeros",
+        init_scale: float = 0.05,
+        seed: int = 0,
+        dtype: Any = None,
+        device: Device | str | None = None,
+        allow_nonfinite: bool | None = None,
+        timeout_s: float | None = None,
+    ) -> Table:
+        """Creates a table, or attaches to it. What is left out is taken as stored; a new table is float32.
+
+        `init` is "zeros", "normal" (with deviation `init_scale`), "uniform" (within ±`init_scale`), or an array.
+        Random rows are drawn where they live, from `seed` and the name.
+        """
+        opening = open_table(
+            self._connection.session,
+            name,
+            rows,
+            dim,
+            self._connection.deadline(timeout_s),
+            rule=rule,
+            init=init,
+            init_scale=init_scale,
+            seed=seed,
+            dtype=dtype,
+            device=device_text(device),
+            allow_nonfinite=allow_nonfinite,
+        )
+        return Table(self._connection, run_now(opening))
+
+
+def connect(
+    target: str | None = None, *, cluster: Any = None, timeout_s: float = 60, transport: str = "auto"
+) -> Client:
+    """Connects to any task of a cluster, waiting for it to start if need be.
+
+    `target` is `host:port`; without it, `MOMENTUMD_TARGET` and then `TF_CONFIG` are read. `cluster` is this
+    session's own ClusterDef. `timeout_s` bounds each call, retries included, but not a transfer that is making
+    progress. `transport` is "auto", or one of "shm", "tcp", "grpc" and "master" to insist on it.
+    """
+    connection = Connection(target, cluster, timeout_s, transport)
+    run_now(connection.open(connection.deadline(None)))
+    return Client(connection)

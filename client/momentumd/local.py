@@ -1,0 +1,162 @@
+"""A cluster of real daemons on this machine."""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import IO, Self
+
+from momentumd_protos.errors import FailedPrecondition, InvalidArgument
+from momentumd_protos.names import TaskName, check_job_name
+
+_START_TIMEOUT_S = 120.0
+_STOP_TIMEOUT_S = 30.0
+# They would give every daemon the same identity or port.
+_NOT_INHERITED = {
+    f"MOMENTUMD_{flag}"
+    for flag in ("SERVER_DEF", "CLUSTER", "JOB", "TASK", "LISTEN", "METRICS_PORT", "LANE_PORT")
+}
+
+
+class LocalCluster:
+    """Daemons as child processes on free loopback ports. They end when it is closed, or when this process dies.
+
+    `jobs` gives each job's number of tasks. `emulate={"gpu": 1, "tpu": 2}` is for each task. `args` are more flags
+    for `momentumd serve`. Their logs are kept for `log()`, unless `show_logs` sends them to standard error.
+    """
+
+    def __init__(
+        self,
+        jobs: Mapping[str, int] | None = None,
+        *,
+        emulate: Mapping[str, int] | None = None,
+        args: Sequence[str | os.PathLike[str]] = (),
+        show_logs: bool = False,
+    ) -> None:
+        jobs = {"ps": 1} if jobs is None else jobs
+        if (
+            not isinstance(jobs, Mapping)
+            or not jobs
+            or not all(type(n) is int and n > 0 for n in jobs.values())
+        ):
+            raise InvalidArgument(
+                f"jobs must give each job 1 or more tasks, as in {{'ps': 2}}, not {jobs!r}", "BAD_CLUSTER"
+            )
+        if isinstance(args, str):
+            raise InvalidArgument(f"args must be a list of words, such as {args.split()!r}", "BAD_FLAG")
+        self._flags = ["--daemon-jobs", ",".join(map(check_job_name, jobs)), "--parent-pid", str(os.getpid())]
+        if emulate:
+            self._flags += ["--emulate", ",".join(f"{kind}={count}" for kind, count in emulate.items())]
+        self._flags += map(str, args)
+        self._processes: dict[TaskName, subprocess.Popen[bytes]] = {}
+        resources = ExitStack()
+        self._finalizer = weakref.finalize(self, _end, self._processes, resources, os.getpid())
+        tasks = [TaskName(job, index) for job, count in jobs.items() for index in range(count)]
+        self._logs: dict[TaskName, IO[bytes]] = {
+            task: resources.enter_context(tempfile.TemporaryFile("a+b")) for task in tasks if not show_logs
+        }
+        self.addresses = {
+            job: [_reserve_port(resources) for _ in range(count)] for job, count in jobs.items()
+        }
+        self.target = self.addresses["ps" if "ps" in jobs else min(jobs)][0]
+        try:
+            self._start(tasks)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops the daemons, and waits for them."""
+        self._finalizer()
+
+    @property
+    def pids(self) -> dict[str, list[int]]:
+        return {
+            job: [self._processes[TaskName(job, index)].pid for index in range(len(addresses))]
+            for job, addresses in self.addresses.items()
+        }
+
+    def exit_code(self, job: str = "ps", index: int = 0) -> int | None:
+        """None while that daemon runs."""
+        return self._processes[TaskName(job, index)].poll()
+
+    def log(self, job: str = "ps", index: int = 0) -> str:
+        """What that daemon has written to standard error."""
+        file = self._logs.get(TaskName(job, index))
+        return (
+            os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
+            if file
+            else ""
+        )
+
+    def kill(self, job: str = "ps", index: int = 0) -> None:
+        """Ends a daemon as a crash would, to try how a program copes."""
+        process = self._processes[TaskName(job, index)]
+        process.kill()
+        process.wait()
+
+    def restart(self, job: str = "ps", index: int = 0) -> None:
+        """Kills a daemon if it still runs, and starts it again at the same address."""
+        self.kill(job, index)
+        self._start([TaskName(job, index)])
+
+    def _start(self, tasks: Sequence[TaskName]) -> None:
+        environment = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
+        for task in tasks:
+            config = {"cluster": self.addresses, "task": {"type": task.job, "index": task.index}}
+            self._processes[task] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "momentumd_server", "serve", *self._flags],
+                env=environment | {"TF_CONFIG": json.dumps(config)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=self._logs.get(task),
+                start_new_session=True,  # Ctrl-C is the parent's to handle.
+            )
+        until_s = time.monotonic() + _START_TIMEOUT_S
+        for task in tasks:
+            output = self._processes[task].stdout
+            assert output
+            with output:
+                poll = select.poll()
+                poll.register(output, select.POLLIN)
+                if not (poll.poll(max(until_s - time.monotonic(), 0) * 1000) and output.readline()):
+                    cause = "\n".join(self.log(task.job, task.index).splitlines()[-8:]) or "see its log"
+                    raise FailedPrecondition(f"{task} did not start: {cause}", "START_FAILED")
+
+
+def _reserve_port(resources: ExitStack) -> str:
+    """A bound socket that never listens keeps the port from others, yet lets a daemon bind it, again and again."""
+    holder = resources.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+def _end(processes: Mapping[TaskName, subprocess.Popen[bytes]], resources: ExitStack, owner_pid: int) -> None:
+    if os.getpid() != owner_pid:  # A forked child is exiting.
+        return
+    with resources:
+        for process in processes.values():
+            process.terminate()
+        until_s = time.monotonic() + _STOP_TIMEOUT_S
+        for process in processes.values():
+            try:
+                process.wait(max(until_s - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+            if process.stdout:
+                process.stdout.close()

@@ -1,0 +1,143 @@
+from momentumd_protos.v1 import manifest_pb2 as _manifest_pb2
+from momentumd_protos.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Span(_message.Message):
+    __slots__ = ("shard", "start", "count", "dtype", "at", "ids_at")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    IDS_AT_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    start: int
+    count: int
+    dtype: _tensor_pb2.DataType
+    at: int
+    ids_at: int
+    def __init__(self, shard: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., at: _Optional[int] = ..., ids_at: _Optional[int] = ...) -> None: ...
+
+class Fill(_message.Message):
+    __slots__ = ("kind", "scale", "key")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NORMAL: _ClassVar[Fill.Kind]
+        UNIFORM: _ClassVar[Fill.Kind]
+    NORMAL: Fill.Kind
+    UNIFORM: Fill.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    kind: Fill.Kind
+    scale: float
+    key: int
+    def __init__(self, kind: _Optional[_Union[Fill.Kind, str]] = ..., scale: _Optional[float] = ..., key: _Optional[int] = ...) -> None: ...
+
+class RawMomentum(_message.Message):
+    __slots__ = ("accum_id", "accum_seen_version", "lr", "momentum", "lr_imag", "momentum_imag", "use_nesterov")
+    ACCUM_ID_FIELD_NUMBER: _ClassVar[int]
+    ACCUM_SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    LR_IMAG_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_IMAG_FIELD_NUMBER: _ClassVar[int]
+    USE_NESTEROV_FIELD_NUMBER: _ClassVar[int]
+    accum_id: str
+    accum_seen_version: int
+    lr: float
+    momentum: float
+    lr_imag: float
+    momentum_imag: float
+    use_nesterov: bool
+    def __init__(self, accum_id: _Optional[str] = ..., accum_seen_version: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., lr_imag: _Optional[float] = ..., momentum_imag: _Optional[float] = ..., use_nesterov: bool = ...) -> None: ...
+
+class Op(_message.Message):
+    __slots__ = ("kind", "object_id", "seen_version", "writes", "reads", "by_rows", "lr", "newer_than", "raw", "fill", "manifest")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        READ: _ClassVar[Op.Kind]
+        UPDATE: _ClassVar[Op.Kind]
+        ASSIGN: _ClassVar[Op.Kind]
+        RAW_MOMENTUM: _ClassVar[Op.Kind]
+        LOAD: _ClassVar[Op.Kind]
+        CREATE: _ClassVar[Op.Kind]
+        DROP: _ClassVar[Op.Kind]
+    READ: Op.Kind
+    UPDATE: Op.Kind
+    ASSIGN: Op.Kind
+    RAW_MOMENTUM: Op.Kind
+    LOAD: Op.Kind
+    CREATE: Op.Kind
+    DROP: Op.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_ID_FIELD_NUMBER: _ClassVar[int]
+    SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
+    READS_FIELD_NUMBER: _ClassVar[int]
+    BY_ROWS_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    NEWER_THAN_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    kind: Op.Kind
+    object_id: str
+    seen_version: int
+    writes: _containers.RepeatedCompositeFieldContainer[Span]
+    reads: _containers.RepeatedCompositeFieldContainer[Span]
+    by_rows: bool
+    lr: float
+    newer_than: int
+    raw: RawMomentum
+    fill: Fill
+    manifest: _manifest_pb2.Manifest
+    def __init__(self, kind: _Optional[_Union[Op.Kind, str]] = ..., object_id: _Optional[str] = ..., seen_version: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., reads: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., by_rows: bool = ..., lr: _Optional[float] = ..., newer_than: _Optional[int] = ..., raw: _Optional[_Union[RawMomentum, _Mapping]] = ..., fill: _Optional[_Union[Fill, _Mapping]] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ...) -> None: ...
+
+class UpdateId(_message.Message):
+    __slots__ = ("client", "number", "oldest_unfinished", "age_s")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    client: str
+    number: int
+    oldest_unfinished: int
+    age_s: float
+    def __init__(self, client: _Optional[str] = ..., number: _Optional[int] = ..., oldest_unfinished: _Optional[int] = ..., age_s: _Optional[float] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("ops", "update", "payload_bytes", "timeout_s")
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    ops: _containers.RepeatedCompositeFieldContainer[Op]
+    update: UpdateId
+    payload_bytes: int
+    timeout_s: float
+    def __init__(self, ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ..., update: _Optional[_Union[UpdateId, _Mapping]] = ..., payload_bytes: _Optional[int] = ..., timeout_s: _Optional[float] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "reason", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    reason: str
+    message: str
+    def __init__(self, code: _Optional[str] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("versions", "failure")
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    versions: _containers.RepeatedScalarFieldContainer[int]
+    failure: Failure
+    def __init__(self, versions: _Optional[_Iterable[int]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...

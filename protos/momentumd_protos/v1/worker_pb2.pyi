@@ -1,0 +1,243 @@
+from momentumd_protos.v1 import config_pb2 as _config_pb2
+from momentumd_protos.v1 import manifest_pb2 as _manifest_pb2
+from momentumd_protos.v1 import request_pb2 as _request_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Done(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TaskCommand(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Session(_message.Message):
+    __slots__ = ("cluster_def",)
+    CLUSTER_DEF_FIELD_NUMBER: _ClassVar[int]
+    cluster_def: _config_pb2.ClusterDef
+    def __init__(self, cluster_def: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ...) -> None: ...
+
+class HelloRequest(_message.Message):
+    __slots__ = ("protocol_version", "want_cluster")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    WANT_CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    want_cluster: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., want_cluster: bool = ...) -> None: ...
+
+class Device(_message.Message):
+    __slots__ = ("name", "short_name", "type", "index", "emulated", "memory_limit_bytes", "memory_used_bytes", "state", "description")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHORT_NAME_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    EMULATED_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    short_name: str
+    type: str
+    index: int
+    emulated: bool
+    memory_limit_bytes: int
+    memory_used_bytes: int
+    state: str
+    description: str
+    def __init__(self, name: _Optional[str] = ..., short_name: _Optional[str] = ..., type: _Optional[str] = ..., index: _Optional[int] = ..., emulated: bool = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., state: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
+
+class TaskInfo(_message.Message):
+    __slots__ = ("task", "address", "incarnation", "protocol_version", "release", "devices", "cluster")
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    task: str
+    address: str
+    incarnation: str
+    protocol_version: int
+    release: str
+    devices: _containers.RepeatedCompositeFieldContainer[Device]
+    cluster: _config_pb2.ClusterDef
+    def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., protocol_version: _Optional[int] = ..., release: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cluster: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ...) -> None: ...
+
+class GetTaskStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Holding(_message.Message):
+    __slots__ = ("id", "name", "version", "bytes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    version: int
+    bytes: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class TaskStatus(_message.Message):
+    __slots__ = ("info", "uptime_s", "holdings", "requests", "open_lanes", "fallbacks")
+    class RequestsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class OpenLanesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class FallbacksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_S_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    OPEN_LANES_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    info: TaskInfo
+    uptime_s: float
+    holdings: _containers.RepeatedCompositeFieldContainer[Holding]
+    requests: _containers.ScalarMap[str, int]
+    open_lanes: _containers.ScalarMap[str, int]
+    fallbacks: _containers.ScalarMap[str, int]
+    def __init__(self, info: _Optional[_Union[TaskInfo, _Mapping]] = ..., uptime_s: _Optional[float] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., requests: _Optional[_Mapping[str, int]] = ..., open_lanes: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Route(_message.Message):
+    __slots__ = ("session", "task")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    task: str
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., task: _Optional[str] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("data", "request", "reply", "go_ahead", "route")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    GO_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    request: _request_pb2.Request
+    reply: _request_pb2.Reply
+    go_ahead: bool
+    route: Route
+    def __init__(self, data: _Optional[bytes] = ..., request: _Optional[_Union[_request_pb2.Request, _Mapping]] = ..., reply: _Optional[_Union[_request_pb2.Reply, _Mapping]] = ..., go_ahead: bool = ..., route: _Optional[_Union[Route, _Mapping]] = ...) -> None: ...
+
+class OfferLanesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LaneOffer(_message.Message):
+    __slots__ = ("ticket", "socket_name", "tcp_port")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_NAME_FIELD_NUMBER: _ClassVar[int]
+    TCP_PORT_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    socket_name: str
+    tcp_port: int
+    def __init__(self, ticket: _Optional[bytes] = ..., socket_name: _Optional[str] = ..., tcp_port: _Optional[int] = ...) -> None: ...
+
+class Fallback(_message.Message):
+    __slots__ = ("lane", "reason")
+    class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNREACHABLE: _ClassVar[Fallback.Reason]
+        NOT_OFFERED: _ClassVar[Fallback.Reason]
+        NO_MEMORY: _ClassVar[Fallback.Reason]
+        REFUSED: _ClassVar[Fallback.Reason]
+    UNREACHABLE: Fallback.Reason
+    NOT_OFFERED: Fallback.Reason
+    NO_MEMORY: Fallback.Reason
+    REFUSED: Fallback.Reason
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    lane: str
+    reason: Fallback.Reason
+    def __init__(self, lane: _Optional[str] = ..., reason: _Optional[_Union[Fallback.Reason, str]] = ...) -> None: ...
+
+class ClaimNameRequest(_message.Message):
+    __slots__ = ("name", "manifest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    manifest: _manifest_pb2.Manifest
+    def __init__(self, name: _Optional[str] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ...) -> None: ...
+
+class NameState(_message.Message):
+    __slots__ = ("state", "manifest", "lease_s")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ABSENT: _ClassVar[NameState.State]
+        READY: _ClassVar[NameState.State]
+        CLAIMED: _ClassVar[NameState.State]
+        BUSY: _ClassVar[NameState.State]
+    ABSENT: NameState.State
+    READY: NameState.State
+    CLAIMED: NameState.State
+    BUSY: NameState.State
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    LEASE_S_FIELD_NUMBER: _ClassVar[int]
+    state: NameState.State
+    manifest: _manifest_pb2.Manifest
+    lease_s: float
+    def __init__(self, state: _Optional[_Union[NameState.State, str]] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., lease_s: _Optional[float] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("name", "id", "action")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        RENEW: _ClassVar[Claim.Action]
+        COMMIT: _ClassVar[Claim.Action]
+        ABANDON: _ClassVar[Claim.Action]
+    RENEW: Claim.Action
+    COMMIT: Claim.Action
+    ABANDON: Claim.Action
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: str
+    action: Claim.Action
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., action: _Optional[_Union[Claim.Action, str]] = ...) -> None: ...
+
+class DeleteNameRequest(_message.Message):
+    __slots__ = ("name", "id")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: str
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
+
+class ListNamesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Manifests(_message.Message):
+    __slots__ = ("manifests",)
+    MANIFESTS_FIELD_NUMBER: _ClassVar[int]
+    manifests: _containers.RepeatedCompositeFieldContainer[_manifest_pb2.Manifest]
+    def __init__(self, manifests: _Optional[_Iterable[_Union[_manifest_pb2.Manifest, _Mapping]]] = ...) -> None: ...
