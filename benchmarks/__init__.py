@@ -1,0 +1,1 @@
+"""momentumd against its peers and its own targets. docs/performance.md gives the method."""

@@ -1,0 +1,41 @@
+"""A momentumd daemon in a child process."""
+
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from benchmarks.processes import Child, free_ports
+
+READY_TIMEOUT_S = 120  # A first start compiles the kernels.
+
+
+class Daemon(Child):
+    """One task, ready to serve once its `with` block is entered."""
+
+    def __init__(self, flags: Sequence[str] = (), *, address: str = "", prefix: Sequence[str] = ()):
+        self.address = address or f"127.0.0.1:{free_ports(1)[0]}"
+        serve = [sys.executable, "-m", "momentumd_server", "serve", "--listen", self.address, "--insecure"]
+        self._started_s = time.perf_counter()
+        super().__init__([*prefix, *serve, *flags], stdout=subprocess.PIPE)
+
+    def __enter__(self) -> Self:
+        output = self.process.stdout
+        assert output is not None
+        try:
+            readable, _, _ = select.select([output], [], [], READY_TIMEOUT_S)
+            if not readable or b"serving on" not in output.readline():
+                raise self.failure("the daemon did not become ready")
+        except BaseException:
+            self.__exit__()
+            raise
+        self.ready_s = time.perf_counter() - self._started_s
+        return self
+
+    def memory_mb(self, field: str) -> float:
+        """A field of /proc/PID/status, such as VmRSS, in millions of bytes."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6

@@ -1,0 +1,48 @@
+"""The systems that are compared. A system's module is imported only by the process that drives it."""
+
+import importlib
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.workloads import Trainer, Workload
+
+
+@dataclass(frozen=True)
+class System:
+    label: str
+    module: str  # Has `start(workload, stack, **options) -> Trainer`.
+    options: dict[str, Any] = field(default_factory=dict)
+    workloads: tuple[str, ...] = ("small", "dense", "sparse")
+    package: str = "momentumd"  # What must be installed.
+
+    @property
+    def is_peer(self) -> bool:
+        return self.package != "momentumd"
+
+    def start(self, workload: Workload, stack: ExitStack, **more_options: Any) -> Trainer:
+        """Start a server, which lives as long as `stack`, and put the workload's state on it."""
+        module = importlib.import_module(f"{__name__}.{self.module}")
+        trainer: Trainer = module.start(workload, stack, **self.options, **more_options)
+        return trainer
+
+
+def _momentumd(label: str, transport: str, *, only: str = "", **options: Any) -> System:
+    """`serve_flags=[...]` go to the daemon, and options other than `in_place` to `md.connect`."""
+    workloads = (only,) if only else System.workloads
+    return System(f"momentumd, {label}", "momentumd_daemon", {"transport": transport, **options}, workloads)
+
+
+SYSTEMS = {
+    "shm": _momentumd("shared memory", "shm"),
+    "shm-in-place": _momentumd("in-place buffers", "shm", only="dense", in_place=True),
+    "tcp": _momentumd("TCP lane", "tcp"),
+    "grpc": _momentumd("gRPC", "grpc"),
+    "tensorflow": System("TensorFlow server", "tensorflow_server", package="tensorflow"),
+    "ray": System("Ray actor", "ray_actor", package="ray"),
+    "torch": System("PyTorch RPC, same host", "torch_rpc", package="torch"),
+    "torch-tcp": System("PyTorch RPC, TCP only", "torch_rpc", {"tcp_only": True}, package="torch"),
+}
+
+# The systems that footprint and scaling are measured on.
+TRANSPORTS = ("shm", "tcp", "grpc")

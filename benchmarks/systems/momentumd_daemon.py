@@ -1,0 +1,79 @@
+"""momentumd, through its public client."""
+
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import momentumd as md
+from benchmarks.daemon import Daemon
+from benchmarks.workloads import (
+    LR,
+    MOMENTUM,
+    Arrays,
+    GroupTrainer,
+    TableTrainer,
+    TableWorkload,
+    Trainer,
+    Workload,
+)
+
+RULE = md.Momentum(lr=LR, momentum=MOMENTUM)
+
+
+def start(
+    workload: Workload,
+    stack: ExitStack,
+    *,
+    transport: str,
+    target: str = "",
+    serve_flags: Sequence[str] = (),
+    in_place: bool = False,
+    **connect_arguments: Any,
+) -> Trainer:
+    """Use the daemon at `target`, or else start one."""
+    target = target or stack.enter_context(Daemon(serve_flags)).address
+    client = stack.enter_context(md.connect(target, transport=transport, **connect_arguments))
+    name = f"bench-{uuid.uuid4().hex[:8]}"  # Several trainers may share a daemon.
+    trainer: Trainer
+    if isinstance(workload, TableWorkload):
+        table = client.table(name, workload.rows, workload.dim, rule=RULE, init=workload.initial())
+        trainer = TableTrainer(workload, table)
+    else:
+        group = client.parameters(name, workload.initial(), rule=RULE)
+        buffers = group.buffers() if in_place else None
+        shared = None if buffers is None else (buffers.grads, buffers.values)
+        trainer = GroupTrainer(workload, _Group(group), shared)
+    require_transport(client, transport)
+    return _RouteChecked(trainer, client, transport)
+
+
+def require_transport(client: Any, transport: str) -> None:
+    routes = client.transports()
+    if {route.transport for route in routes.values()} != {transport}:
+        used = "; ".join(f"{task} uses {route.transport} ({route.why})" for task, route in routes.items())
+        raise RuntimeError(f"asked for {transport}, but {used or 'no task has a route'}")
+
+
+class _Group:
+    def __init__(self, group: Any):
+        self._group = group
+        self.push = group.push
+        self.pull = group.pull
+
+    def step(self, gradients: Arrays, out: Arrays) -> None:
+        self._group.step(gradients, out=out)
+
+
+class _RouteChecked:
+    """A trainer whose check also notices a fall back to another transport in mid-run."""
+
+    def __init__(self, trainer: Trainer, client: Any, transport: str):
+        self._trainer = trainer
+        self._client = client
+        self._transport = transport
+        self.timed_step_ms = trainer.timed_step_ms
+
+    def check(self) -> None:
+        require_transport(self._client, self._transport)
+        self._trainer.check()

@@ -1,0 +1,115 @@
+"""TensorFlow's own server.
+
+A step is one call of a prepared callable on a session whose master is the server, with TensorFlow's fused
+momentum ops. A second server in the client's process, which makes tensors travel by RecvTensor, gained a
+little on the dense workload and lost on the sparse one, so only the dense one has it.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+from benchmarks.processes import Remote, free_ports
+from benchmarks.workloads import (
+    LR,
+    MOMENTUM,
+    Arrays,
+    GroupTrainer,
+    GroupWorkload,
+    TableTrainer,
+    TableWorkload,
+    Trainer,
+    Workload,
+)
+
+v1 = tf.compat.v1
+
+
+def start(workload: Workload, stack: ExitStack) -> Trainer:
+    ps, worker = (f"127.0.0.1:{port}" for port in free_ports(2))
+    own_master = isinstance(workload, GroupWorkload) and workload.pulls
+    cluster = {"ps": [ps], "worker": [worker]} if own_master else {"ps": [ps]}
+    stack.enter_context(Remote(_serve, cluster, "ps")).wait_until_built()
+    target = _serve(cluster, "worker").target if own_master else f"grpc://{ps}"
+    stack.enter_context(tf.Graph().as_default())
+    stack.enter_context(tf.device("/job:ps/task:0"))
+    session = stack.enter_context(v1.Session(target))
+    if isinstance(workload, TableWorkload):
+        return TableTrainer(workload, _Table(session, workload))
+    return GroupTrainer(workload, _Group(session, workload, "worker" if own_master else "ps"))
+
+
+def _serve(cluster: dict[str, list[str]], job: str) -> Any:
+    return tf.distribute.Server(cluster, job_name=job, task_index=0, protocol="grpc")
+
+
+def _callable(
+    session: Any, feeds: Sequence[Any], *, fetches: Sequence[Any] = (), targets: Sequence[Any] = ()
+) -> Callable[..., list[np.ndarray]]:
+    # The public make_callable falls back to Session.run whenever there are feeds.
+    options = CallableOptions(
+        feed=[feed.name for feed in feeds],
+        fetch=[fetch.name for fetch in fetches],
+        target=[target.name for target in targets],
+    )
+    return session._make_callable_from_options(options)
+
+
+def _variables(session: Any, arrays: Sequence[np.ndarray]) -> list[tuple[Any, Any]]:
+    """A variable and its velocity for each array. Values are fed, to keep them out of the graph."""
+    feeds = {v1.placeholder(tf.float32, array.shape): array for array in arrays}
+    pairs = [(tf.Variable(feed), tf.Variable(tf.zeros(feed.shape))) for feed in feeds]
+    session.run([variable.initializer for pair in pairs for variable in pair], feeds)
+    return pairs
+
+
+class _Group:
+    def __init__(self, session: Any, workload: GroupWorkload, feeding_job: str):
+        self._names = list(workload.shapes)
+        pairs = _variables(session, list(workload.initial().values()))
+        gradients, updates, updated_values = [], [], []
+        for value, velocity in pairs:
+            with tf.device(f"/job:{feeding_job}"):
+                gradients.append(v1.placeholder(tf.float32, value.shape))
+            updates.append(
+                tf.raw_ops.ResourceApplyMomentum(
+                    var=value.handle, accum=velocity.handle, lr=LR, grad=gradients[-1], momentum=MOMENTUM
+                )
+            )
+            with tf.control_dependencies(updates[-1:]):
+                updated_values.append(value.read_value())
+        self._push = _callable(session, gradients, targets=updates)
+        self._step = _callable(session, gradients, fetches=updated_values)
+        self._pull = _callable(session, [], fetches=[value.read_value() for value, _ in pairs])
+
+    def push(self, gradients: Arrays) -> None:
+        self._push(*gradients.values())
+
+    def step(self, gradients: Arrays, out: Arrays) -> None:
+        for destination, value in zip(out.values(), self._step(*gradients.values()), strict=True):
+            destination[...] = value
+
+    def pull(self) -> Arrays:
+        return dict(zip(self._names, self._pull(), strict=True))
+
+
+class _Table:
+    def __init__(self, session: Any, workload: TableWorkload):
+        ((table, velocity),) = _variables(session, [workload.initial()])
+        ids = v1.placeholder(tf.int64, [None])
+        gradients = v1.placeholder(tf.float32, [None, workload.dim])
+        update = tf.raw_ops.ResourceSparseApplyMomentum(
+            var=table.handle, accum=velocity.handle, lr=LR, grad=gradients, indices=ids, momentum=MOMENTUM
+        )
+        self._gather = _callable(session, [ids], fetches=[table.sparse_read(ids)])
+        self._push = _callable(session, [ids, gradients], targets=[update])
+
+    def gather(self, ids: np.ndarray) -> np.ndarray:
+        return self._gather(ids)[0]
+
+    def push(self, ids: np.ndarray, gradients: np.ndarray) -> None:
+        self._push(ids, gradients)
