@@ -1,0 +1,94 @@
+"""Many clients that push small gradients to one group.
+
+Each client is a process: threads would queue for their interpreter's lock, not for the daemon.
+"""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import momentumd as md
+from benchmarks.daemon import Daemon
+from benchmarks.processes import Remote
+from benchmarks.systems.momentumd_daemon import RULE, require_transport
+from benchmarks.workloads import SMALL, WrongResult
+
+CLIENT_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+START_DELAY_S = 0.1  # Time for every client to hear when the window opens.
+# Every push is the same, so the result does not depend on their order.
+WORKLOAD = dataclasses.replace(SMALL, distinct_gradients=1)
+
+
+class Pusher:
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        (self._gradients,) = WORKLOAD.gradients()
+
+    def connect(self, target: str, transport: str) -> None:
+        self._client = self._stack.enter_context(md.connect(target, transport=transport))
+        self._transport = transport
+        self._group = self._client.parameters("crowd", WORKLOAD.initial(), rule=RULE)
+
+    def push_between(self, start_s: float, end_s: float) -> int:
+        """The times are on the monotonic clock, which Linux shares among processes."""
+        time.sleep(max(0, start_s - time.monotonic()))
+        pushes = 0
+        while time.monotonic() < end_s:
+            self._group.push(self._gradients)
+            pushes += 1
+        return pushes
+
+    def check_route(self) -> None:
+        require_transport(self._client, self._transport)
+
+    def check(self, pushes: int) -> None:
+        WORKLOAD.check(self._group.pull(), pushes)
+        if self._group.version != pushes:
+            raise WrongResult(f"{pushes} pushes made {self._group.version} updates")
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def measure(transports: Sequence[str], *, quick: bool) -> dict[str, Any]:
+    with ExitStack() as stack:
+        pushers = [stack.enter_context(Remote(Pusher)) for _ in range(max(CLIENT_COUNTS))]
+        for pusher in pushers:
+            pusher.wait_until_built()
+        return {transport: _measure_one(pushers, transport, quick) for transport in transports}
+
+
+def _measure_one(pushers: list[Remote], transport: str, quick: bool) -> dict[str, dict[str, float]]:
+    rounds, window_s = (1, 0.3) if quick else (3, 0.5)
+    windows: dict[int, list[list[int]]] = {count: [] for count in CLIENT_COUNTS}
+    with Daemon() as daemon:
+        for pusher in pushers:
+            pusher.call("connect", daemon.address, transport)
+        pushes = sum(_run_window(pushers, window_s))  # Warm-up.
+        for _ in range(rounds):
+            for count in CLIENT_COUNTS:
+                windows[count].append(_run_window(pushers[:count], window_s))
+                pushes += sum(windows[count][-1])
+        pushers[0].call("check", pushes)
+        for pusher in pushers:
+            pusher.call("check_route")
+            pusher.call("close")
+    return {str(count): _summarise(tallies, window_s) for count, tallies in windows.items()}
+
+
+def _run_window(pushers: list[Remote], window_s: float) -> list[int]:
+    start_s = time.monotonic() + START_DELAY_S
+    for pusher in pushers:
+        pusher.submit("push_between", start_s, start_s + window_s)
+    return [pusher.result() for pusher in pushers]
+
+
+def _summarise(windows: list[list[int]], window_s: float) -> dict[str, float]:
+    per_client = [sum(pushes) for pushes in zip(*windows, strict=True)]
+    return {
+        "pushes_per_s": statistics.median(sum(window) for window in windows) / window_s,
+        "slowest_share": min(per_client) / statistics.mean(per_client),  # 1 when all are served alike.
+    }
