@@ -1,0 +1,125 @@
+"""Measure momentumd and its peers. A missed target is reported; a wrong result fails the command."""
+
+import argparse
+import importlib.util
+import json
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import footprint, growth, links, network, report, sandbox, steps
+from benchmarks.processes import ChildFailed
+from benchmarks.systems import SYSTEMS, TRANSPORTS
+from benchmarks.targets import Results
+from benchmarks.workloads import WORKLOADS, WrongResult
+
+STARTED_S = time.monotonic()
+
+
+def announce(message: str) -> None:
+    print(f"[{time.monotonic() - STARTED_S:4.0f} s] {message}", file=sys.stderr, flush=True)
+
+
+def run_steps(options: argparse.Namespace, results: Results) -> None:
+    for workload in options.workloads:
+        announce(f"steps: {workload}")
+        times = steps.measure(workload, options.systems, quick=options.quick)
+        results.setdefault("steps", {})[workload] = times
+    own_systems = [name for name in options.systems if not SYSTEMS[name].is_peer]
+    if own_systems and "dense" in options.workloads:
+        announce("steps: the daemon's start and memory")
+        results["start"] = footprint.measure_start(quick=options.quick)
+        results["memory"] = {name: footprint.measure_peak(name, quick=options.quick) for name in own_systems}
+
+
+def run_links(options: argparse.Namespace, results: Results) -> None:
+    if not network.is_possible():
+        announce("links: skipped, since it needs root, ip, tc, unshare and nsenter")
+        return
+    announce("links")
+    results["links"] = links.measure(options.systems, quick=options.quick)
+
+
+def run_scaling(options: argparse.Namespace, results: Results) -> None:
+    transports = [name for name in TRANSPORTS if name in options.systems]
+    if not transports:
+        announce(f"scaling: skipped, since it needs one of {', '.join(TRANSPORTS)}")
+        return
+    from benchmarks import crowd, health  # Imported late, so that the peers run without momentumd.
+
+    announce("scaling: ten times the work")
+    results["growth"] = {name: growth.measure(name, quick=options.quick) for name in transports}
+    announce("scaling: many clients")
+    results["crowd"] = crowd.measure(transports, quick=options.quick)
+    announce("scaling: health checks")
+    results["health"] = {name: health.measure(name, quick=options.quick) for name in transports}
+
+
+def run_kernel(options: argparse.Namespace, results: Results) -> None:
+    from benchmarks import kernel  # Imported late, since it loads Numba.
+
+    announce("kernel")
+    results["kernel"] = kernel.measure()
+
+
+SECTIONS = {"steps": run_steps, "links": run_links, "scaling": run_scaling, "kernel": run_kernel}
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--quick", action="store_true", help="few steps: shows that it works, not how fast")
+    parser.add_argument("--write-docs", action="store_true", help="put the results in docs/performance.md")
+    parser.add_argument("--load", type=Path, metavar="JSON", help="report an earlier run; measure nothing")
+    options = parser.parse_args()
+    if unknown := [section for section in options.sections if section not in SECTIONS]:
+        parser.error(f"no section is called {unknown[0]}; choose from {', '.join(SECTIONS)}")
+    return options
+
+
+def can_run(name: str) -> bool:
+    system = SYSTEMS[name]
+    if system.is_peer and not sandbox.is_inside():
+        announce(f"{name}: skipped. {sandbox.PEERS_NEED_IT}")
+        return False
+    if system.is_peer and importlib.util.find_spec(system.package) is None:
+        announce(f"{name}: skipped, since {system.package} is not installed")
+        return False
+    return True
+
+
+def measure(options: argparse.Namespace) -> Results:
+    sandbox.enter("benchmarks")
+    options.systems = [name for name in options.systems if can_run(name)]
+    command = shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]])
+    results: Results = {"command": command, "machine": report.describe_machine()}
+    try:
+        for section in options.sections or SECTIONS:
+            SECTIONS[section](options, results)
+    finally:  # A failure in one section does not cost the figures of those before it.
+        report.show(results)
+        announce(f"raw results: {report.save(results)}")
+    return results
+
+
+def main() -> None:
+    options = parse_options()
+    if options.load:
+        results = json.loads(options.load.read_text())
+        report.show(results)
+    else:
+        results = measure(options)
+    if options.write_docs:
+        report.write_docs(results)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (ChildFailed, WrongResult) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

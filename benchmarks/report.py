@@ -1,0 +1,74 @@
+"""Where results go: a JSON file, the terminal and the docs."""
+
+import contextlib
+import json
+import os
+import platform
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import rich.box
+import rich.console
+import rich.table
+
+from benchmarks.tables import tabulate
+from benchmarks.targets import Results
+
+RESULTS_DIRECTORY = Path(__file__).parent / "results"
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+OPENING, CLOSING = "<!-- results -->", "<!-- /results -->"
+PACKAGES = ("momentumd", "grpcio", "numba", "numpy", "torch", "ray", "tensorflow-cpu", "tensorflow")
+
+
+def describe_machine() -> dict[str, Any]:
+    versions = {"Python": platform.python_version(), "Linux": platform.release()}
+    for package in PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "cpu": next(models, platform.machine()),
+        "cores": len(os.sched_getaffinity(0)),
+        "versions": versions,
+    }
+
+
+def save(results: Results) -> Path:
+    RESULTS_DIRECTORY.mkdir(exist_ok=True)
+    path = RESULTS_DIRECTORY / time.strftime("%Y%m%d-%H%M%S.json")
+    path.write_text(json.dumps(results))
+    return path
+
+
+def show(results: Results) -> None:
+    console = rich.console.Console()
+    if not console.is_terminal:
+        console.width = 120  # In a log, a row stays on one line.
+    for table in tabulate(results):
+        shown = rich.table.Table(title=table.title, title_justify="left", box=rich.box.SIMPLE_HEAD)
+        for index, heading in enumerate(table.header):
+            shown.add_column(heading, justify="right" if index else "left")
+        for row in table.rows:
+            shown.add_row(*row, style="bold red" if "MISSED" in row else None)
+        console.print(shown)
+
+
+def write_docs(results: Results, page: Path = PAGE) -> None:
+    before, _, rest = page.read_text().partition(OPENING)
+    _, closing, after = rest.partition(CLOSING)
+    if not closing:
+        raise ValueError(f"{page} needs {OPENING} and then {CLOSING}")
+    machine = results["machine"]
+    versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
+    parts = [f"`{results['command']}` on {machine['cores']} cores of {machine['cpu']}, with {versions}."]
+    if steps := {workload: systems for workload, systems in results.get("steps", {}).items() if systems}:
+        from benchmarks import plot  # Only this needs Matplotlib.
+
+        picture = page.with_suffix(".png")
+        plot.draw(steps, picture)
+        parts.append(f"![The time of a step for each system and workload]({picture.name})")
+    parts += [table.markdown() for table in tabulate(results)]
+    page.write_text(before + "\n\n".join([OPENING, *parts, CLOSING]) + after)

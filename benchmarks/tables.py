@@ -1,0 +1,130 @@
+"""One run's results as tables, for the terminal and the docs alike."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchmarks.links import TENSOR_COUNTS
+from benchmarks.systems import SYSTEMS
+from benchmarks.targets import PEERS, TARGETS, Results
+from benchmarks.workloads import DENSE
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def markdown(self) -> str:
+        rule = ["---"] + ["--:"] * (len(self.header) - 1)
+        lines = ["| " + " | ".join(cells) + " |" for cells in (self.header, rule, *self.rows)]
+        return "\n".join([f"### {self.title}", "", *lines])
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def tabulate(results: Results) -> list[Table]:
+    tables = (*_steps(results), *_footprint(results), *_links(results), *_scaling(results), _targets(results))
+    return [table for table in tables if table.rows]
+
+
+def _label(name: str) -> str:
+    return "plain socket" if name == "socket" else SYSTEMS[name].label
+
+
+def _steps(results: Results) -> Iterator[Table]:
+    for workload, systems in results.get("steps", {}).items():
+        best_peer_ms = min((systems[name]["median_ms"] for name in PEERS if name in systems), default=None)
+        rows = [
+            [
+                _label(name),
+                figure(times["median_ms"]),
+                figure(times["p99_ms"]),
+                f"{len(times['times_ms']):,}",
+                f"{best_peer_ms / times['median_ms']:.2f}×" if best_peer_ms else "",
+            ]
+            for name, times in systems.items()
+        ]
+        header = ["system", "median ms", "p99 ms", "steps", "speed against the fastest peer"]
+        yield Table(f"The {workload} workload", header, rows)
+
+
+def _footprint(results: Results) -> Iterator[Table]:
+    rows = [
+        [_label(name), *(figure(memory[key]) for key in ("idle_mb", "peak_mb", "allowed_mb"))]
+        for name, memory in results.get("memory", {}).items()
+    ]
+    header = ["system", "idle MB", "peak MB", "idle + state + 2 gradients"]
+    yield Table("The daemon's memory in the dense workload", header, rows)
+    if kernel := results.get("kernel"):
+        rows = [["momentum update", figure(kernel["kernel_ms"])], ["memory copy", figure(kernel["copy_ms"])]]
+        yield Table("The CPU kernel", ["pass", "ms"], rows)
+
+
+def _links(results: Results) -> Iterator[Table]:
+    if "links" not in results:
+        return
+    rows = [
+        [
+            f"{link}: {_label(name)}",
+            figure(times["median_ms"]),
+            figure(2 * DENSE.size_bytes / 1e3 / times["median_ms"]),
+            f"{systems['socket']['median_ms'] / times['median_ms']:.0%}",
+        ]
+        for link, systems in results["links"]["dense"].items()
+        for name, times in systems.items()
+    ]
+    yield Table("Dense steps over slow links", ["link and system", "median ms", "MB/s", "of a socket"], rows)
+    rows = [
+        [_label(name), *(figure(trips[str(count)]) for count in TENSOR_COUNTS)]
+        for name, trips in results["links"]["round_trips"].items()
+    ]
+    header = ["system", *(f"{count:,} tensors" for count in TENSOR_COUNTS)]
+    yield Table("The time of a step, in round trips", header, rows)
+
+
+def _scaling(results: Results) -> Iterator[Table]:
+    rows = [
+        [
+            f"{transport}: {pair}",
+            figure(times["base_ms"]),
+            figure(times["tenfold_ms"]),
+            f"{times['tenfold_ms'] / times['base_ms']:.1f}×",
+        ]
+        for transport, pairs in results.get("growth", {}).items()
+        for pair, times in pairs.items()
+    ]
+    yield Table("Ten times the work", ["transport and change", "before, ms", "after, ms", "cost"], rows)
+    if crowds := results.get("crowd"):
+        rows = [
+            [count, *(_crowd_cell(crowd[count]) for crowd in crowds.values())]
+            for count in next(iter(crowds.values()))
+        ]
+        yield Table("Pushes a second (slowest client against the mean)", ["clients", *crowds], rows)
+    rows = [
+        [_label(name), figure(times["median_ms"]), figure(times["max_ms"])]
+        for name, times in results.get("health", {}).items()
+    ]
+    yield Table("Health checks during dense steps", ["system", "median ms", "max ms"], rows)
+
+
+def _crowd_cell(window: dict[str, float]) -> str:
+    return f"{window['pushes_per_s']:,.0f} ({window['slowest_share']:.0%})"
+
+
+def _targets(results: Results) -> Table:
+    rows = [
+        [
+            target.claim,
+            f"{target.comparison} {target.bound:g}{target.unit}",
+            figure(value) + target.unit,
+            target.verdict(results),
+        ]
+        for target in TARGETS
+        if (value := target.value(results)) is not None
+    ]
+    not_run = f" ({len(TARGETS) - len(rows)} more were not run)" if len(rows) < len(TARGETS) else ""
+    return Table(f"Targets{not_run}", ["claim", "target", "measured", "verdict"], rows)

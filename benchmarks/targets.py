@@ -1,0 +1,120 @@
+"""The project's speed and memory targets, judged against one run's results."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from benchmarks.growth import PAIRS
+from benchmarks.links import LINKS, TENSOR_COUNTS
+from benchmarks.systems import SYSTEMS, TRANSPORTS
+
+Results = dict[str, Any]
+
+PEERS = tuple(name for name, system in SYSTEMS.items() if system.is_peer)
+COMPARISONS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le, "<": operator.lt}
+
+
+@dataclass(frozen=True)
+class Target:
+    claim: str
+    measure: Callable[[Results], float]  # Raises KeyError if the run lacks what it needs.
+    comparison: str
+    bound: float
+    unit: str = "×"
+
+    def value(self, results: Results) -> float | None:
+        try:
+            return self.measure(results)
+        except KeyError:
+            return None
+
+    def verdict(self, results: Results) -> str:
+        value = self.value(results)
+        if value is None:
+            return "not run"
+        return "met" if COMPARISONS[self.comparison](value, self.bound) else "MISSED"
+
+
+def _speed_up(workload: str, system: str, rivals: tuple[str, ...], results: Results) -> float:
+    steps = results["steps"][workload]
+    return float(min(steps[rival]["median_ms"] for rival in rivals) / steps[system]["median_ms"])
+
+
+def _at(results: Results, path: tuple[str, ...]) -> Any:
+    for key in path:
+        results = results[key]
+    return results
+
+
+def _reading(*path: str, scale: float = 1) -> Callable[[Results], float]:
+    return lambda results: scale * _at(results, path)
+
+
+def _ratio(*path: str, of: str, to: str, scale: float = 1) -> Callable[[Results], float]:
+    return lambda results: scale * _at(results, path)[of] / _at(results, path)[to]
+
+
+def _share_of_socket_rate(link: str, results: Results) -> float:
+    times = results["links"]["dense"][link]
+    return float(100 * times["socket"]["median_ms"] / times["tcp"]["median_ms"])
+
+
+def _added_round_trips(results: Results) -> float:
+    few, many = (results["links"]["round_trips"]["tcp"][str(count)] for count in TENSOR_COUNTS)
+    return float(many - few)
+
+
+def _share_of_peak_throughput(transport: str, results: Results) -> float:
+    rates = {count: row["pushes_per_s"] for count, row in results["crowd"][transport].items()}
+    return float(100 * rates["64"] / max(rates.values()))
+
+
+def _step_targets() -> Iterator[Target]:
+    for workload, comparison, bound in (("small", ">", 1), ("dense", "≥", 1.4), ("sparse", ">", 1)):
+        measure = partial(_speed_up, workload, "grpc", ("tensorflow",))
+        yield Target(f"{workload}: gRPC against TensorFlow", measure, comparison, bound)
+    for workload, bound in (("small", 4), ("dense", 1.4), ("sparse", 4)):
+        measure = partial(_speed_up, workload, "shm", PEERS)
+        yield Target(f"{workload}: shared memory against the fastest peer", measure, "≥", bound)
+    measure = partial(_speed_up, "dense", "shm-in-place", PEERS)
+    yield Target("dense: in-place buffers against the fastest peer", measure, "≥", 2.5)
+    for workload, bound in (("small", 3), ("dense", 1.1), ("sparse", 2)):
+        measure = partial(_speed_up, workload, "tcp", ("torch-tcp",))
+        yield Target(f"{workload}: TCP lane against PyTorch RPC on TCP", measure, "≥", bound)
+
+
+def _daemon_targets() -> Iterator[Target]:
+    yield Target(
+        "kernel's time against a memory copy's", _ratio("kernel", of="kernel_ms", to="copy_ms"), "≤", 2
+    )
+    yield Target("start to ready", _reading("start", "ready_s"), "<", 1, " s")
+    yield Target("idle memory", _reading("start", "idle_mb"), "<", 200, " MB")
+    for transport in TRANSPORTS:
+        measure = _ratio("memory", transport, of="peak_mb", to="allowed_mb", scale=100)
+        yield Target(f"{transport}: peak memory against idle + state + 2 gradients", measure, "≤", 100, "%")
+
+
+def _link_targets() -> Iterator[Target]:
+    for link in LINKS:
+        measure = partial(_share_of_socket_rate, link)
+        yield Target(f"{link}: TCP lane's rate against a socket's", measure, "≥", 90, "%")
+    # Time is all that is measured, so an added round trip is told from added work by rounding.
+    yield Target("round trips added by 100 times the tensors", _added_round_trips, "<", 0.5, "")
+
+
+def _scaling_targets() -> Iterator[Target]:
+    for transport in TRANSPORTS:
+        for pair in PAIRS:
+            measure = _ratio("growth", transport, pair, of="tenfold_ms", to="base_ms")
+            yield Target(f"{transport}: cost of {pair}", measure, "≤", 12)
+        measure = partial(_share_of_peak_throughput, transport)
+        yield Target(f"{transport}: throughput of 64 clients against the peak", measure, "≥", 80, "%")
+        measure = _reading("crowd", transport, "64", "slowest_share", scale=100)
+        yield Target(f"{transport}: slowest of 64 clients against their mean", measure, "≥", 50, "%")
+        measure = _reading("health", transport, "max_ms")
+        yield Target(f"{transport}: slowest health check in dense steps", measure, "≤", 100, " ms")
+
+
+TARGETS = (*_step_targets(), *_daemon_targets(), *_link_targets(), *_scaling_targets())
