@@ -1,0 +1,104 @@
+"""Fixtures for every test. A test that harms its cluster starts one of its own."""
+
+import gc
+import itertools
+import os
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+import momentumd as md
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import TRANSPORTS, memfds_of, wait_until  # noqa: E402
+from tests.support.daemons import Daemons  # noqa: E402
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+for variable in [each for each in os.environ if each == "TF_CONFIG" or each.startswith("MOMENTUMD_")]:
+    del os.environ[variable]
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("quick")
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nothing_is_left_running():
+    yield
+    gc.collect()
+    me = psutil.Process()
+    # multiprocessing keeps its tracker until the interpreter exits.
+    children = [each for each in me.children(recursive=True) if "resource_tracker" not in str(each.cmdline())]
+    assert children == []
+    wait_until(lambda: not memfds_of(me.pid), timeout_s=2)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two ps tasks, each with one CPU."""
+    with md.LocalCluster({"ps": 2}, args=["--metrics-port", "0"]) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def accelerated_cluster():
+    """Two ps tasks, each with one emulated GPU and two emulated TPUs."""
+    with md.LocalCluster({"ps": 2}, emulate={"gpu": 1, "tpu": 2}, args=["--metrics-port", "0"]) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def connect():
+    """`momentumd.connect` with a shorter timeout. Its clients are closed after the test."""
+    with ExitStack() as clients:
+        yield lambda target, **options: clients.enter_context(
+            md.connect(target, **{"timeout_s": 30} | options)
+        )
+
+
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def client(cluster, connect, transport):
+    """A client of `cluster`, once on each transport."""
+    client = connect(cluster.target, transport=transport)
+    assert [route.transport for route in client.transports().values()] == [transport, transport]
+    return client
+
+
+@pytest.fixture
+def auto_client(cluster, connect):
+    """A client of `cluster`, for behaviour in which the transport plays no part."""
+    return connect(cluster.target)
+
+
+@pytest.fixture
+def accelerated_client(accelerated_cluster, connect):
+    return connect(accelerated_cluster.target)
+
+
+@pytest.fixture
+def name():
+    """A name that no other test uses, nor starts one of its own with."""
+    return f"object-{next(_numbers):05}"
+
+
+@pytest.fixture
+def daemons(tmp_path):
+    """Starts daemons from flags and files, and ends them after the test."""
+    with Daemons(tmp_path) as daemons:
+        yield daemons
