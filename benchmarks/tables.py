@@ -100,8 +100,7 @@ def _scaling(results: Results) -> Iterator[Table]:
     yield Table("Ten times the work", ["transport and change", "before, ms", "after, ms", "cost"], rows)
     if crowds := results.get("crowd"):
         rows = [
-            [count, *(_crowd_cell(crowd[count]) for crowd in crowds.values())]
-            for count in next(iter(crowds.values()))
+            [count, *(_crowd_cell(crowd[count]) for crowd in crowds.values())] for count in next(iter(crowds.values()))
         ]
         yield Table("Pushes a second (slowest client against the mean)", ["clients", *crowds], rows)
     rows = [

@@ -86,9 +86,7 @@ def _step_targets() -> Iterator[Target]:
 
 
 def _daemon_targets() -> Iterator[Target]:
-    yield Target(
-        "kernel's time against a memory copy's", _ratio("kernel", of="kernel_ms", to="copy_ms"), "≤", 2
-    )
+    yield Target("kernel's time against a memory copy's", _ratio("kernel", of="kernel_ms", to="copy_ms"), "≤", 2)
     yield Target("start to ready", _reading("start", "ready_s"), "<", 1, " s")
     yield Target("idle memory", _reading("start", "idle_mb"), "<", 200, " MB")
     for transport in TRANSPORTS:

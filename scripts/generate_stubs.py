@@ -13,9 +13,7 @@ PROTOS = Path(__file__).resolve().parent.parent / "protos"
 
 
 def stubs_under(root: Path) -> dict[Path, bytes]:
-    return {
-        path.relative_to(root): path.read_bytes() for path in root.rglob("*_pb2.py*") if path.suffix != ".pyc"
-    }
+    return {path.relative_to(root): path.read_bytes() for path in root.rglob("*_pb2.py*") if path.suffix != ".pyc"}
 
 
 def generate(into: Path) -> None:

@@ -38,9 +38,7 @@ def make_state(workload: Workload) -> GroupState | TableState:
     return GroupState([torch.from_numpy(value) for value in workload.initial().values()])
 
 
-def _fused_sgd(
-    values: list[torch.Tensor], gradients: list[torch.Tensor], velocities: list[torch.Tensor]
-) -> None:
+def _fused_sgd(values: list[torch.Tensor], gradients: list[torch.Tensor], velocities: list[torch.Tensor]) -> None:
     # The kernel behind torch.optim.SGD(fused=True), without the optimizer's work in Python.
     torch._fused_sgd_(
         values,

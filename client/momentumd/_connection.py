@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from momentumd._logic.deadline import Deadline, checked_timeout
@@ -31,6 +31,11 @@ class Device:
     memory_used_bytes: int
     state: str
     description: str
+
+    @classmethod
+    def from_message(cls, message: worker_pb2.Device) -> "Device":
+        values = {each.name: getattr(message, each.name) for each in fields(cls)}
+        return cls(**values | {"type": message.type.lower()})
 
     def __str__(self) -> str:
         return f"{self.name} (emulated)" if self.emulated else self.name
@@ -86,23 +91,11 @@ class Connection:
     async def list_devices(self, device_type: str | None, deadline: Deadline) -> list[Device]:
         request = master_pb2.ListDevicesRequest(device_type=str(device_type or ""))
         return [
-            Device(
-                name=each.name,
-                short_name=each.short_name,
-                type=each.type.lower(),
-                emulated=each.emulated,
-                memory_limit_bytes=each.memory_limit_bytes,
-                memory_used_bytes=each.memory_used_bytes,
-                state=each.state,
-                description=each.description,
-            )
-            for each in (await self.session.call("ListDevices", request, deadline)).devices
+            Device.from_message(each) for each in (await self.session.call("ListDevices", request, deadline)).devices
         ]
 
     async def shutdown_tpu_system(self, deadline: Deadline) -> bool:
-        outcome = await self.session.call(
-            "ShutdownTPUSystem", master_pb2.ShutdownTPUSystemRequest(), deadline
-        )
+        outcome = await self.session.call("ShutdownTPUSystem", master_pb2.ShutdownTPUSystemRequest(), deadline)
         for task, reason in sorted(outcome.reasons.items()):
             log.warning("%s did not shut its TPU down: %s", task, reason)
         return bool(outcome.success)

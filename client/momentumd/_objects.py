@@ -100,9 +100,7 @@ async def _handle_of(variable: object, connection: Connection, deadline: Deadlin
     if isinstance(variable, str):
         return await open_variable(connection.session, variable, None, "", deadline)
     if not isinstance(variable, VariableBase):
-        raise InvalidArgument(
-            f"var and accum must be variables or their names, not {variable!r:.60}", "KIND_MISMATCH"
-        )
+        raise InvalidArgument(f"var and accum must be variables or their names, not {variable!r:.60}", "KIND_MISMATCH")
     if variable._connection is connection:
         return variable._handle
     return VariableHandle(connection.session, variable._handle.manifest)

@@ -77,13 +77,9 @@ class Group(GroupBase):
         out: Mapping[str, Array] | None = None,
         timeout_s: float | None = None,
     ) -> Values:
-        return await _call(
-            self._connection, timeout_s, lambda by: self._handle.step(grads, lr, out, None, by)
-        )
+        return await _call(self._connection, timeout_s, lambda by: self._handle.step(grads, lr, out, None, by))
 
-    async def push(
-        self, grads: Mapping[str, Any], *, lr: float | None = None, timeout_s: float | None = None
-    ) -> None:
+    async def push(self, grads: Mapping[str, Any], *, lr: float | None = None, timeout_s: float | None = None) -> None:
         await _call(self._connection, timeout_s, lambda by: self._handle.push(grads, lr, by))
 
     async def pull(
@@ -93,24 +89,18 @@ class Group(GroupBase):
         newer_than: int | None = None,
         timeout_s: float | None = None,
     ) -> Values:
-        return await _call(
-            self._connection, timeout_s, lambda by: self._handle.step(None, None, out, newer_than, by)
-        )
+        return await _call(self._connection, timeout_s, lambda by: self._handle.step(None, None, out, newer_than, by))
 
 
 class Table(TableBase):
     async def gather(self, ids: Any, *, timeout_s: float | None = None) -> Array:
         return await _call(self._connection, timeout_s, lambda by: self._handle.gather(ids, by))
 
-    async def push(
-        self, ids: Any, grads: Any, *, lr: float | None = None, timeout_s: float | None = None
-    ) -> None:
+    async def push(self, ids: Any, grads: Any, *, lr: float | None = None, timeout_s: float | None = None) -> None:
         await _call(self._connection, timeout_s, lambda by: self._handle.write(Op.UPDATE, ids, grads, lr, by))
 
     async def assign(self, ids: Any, values: Any, *, timeout_s: float | None = None) -> None:
-        await _call(
-            self._connection, timeout_s, lambda by: self._handle.write(Op.ASSIGN, ids, values, None, by)
-        )
+        await _call(self._connection, timeout_s, lambda by: self._handle.write(Op.ASSIGN, ids, values, None, by))
 
 
 class Client:
@@ -133,12 +123,8 @@ class Client:
     async def close(self) -> None:
         await asyncio.to_thread(self._connection.fabric.close)
 
-    async def list_devices(
-        self, device_type: str | None = None, *, timeout_s: float | None = None
-    ) -> list[Device]:
-        return await _call(
-            self._connection, timeout_s, lambda by: self._connection.list_devices(device_type, by)
-        )
+    async def list_devices(self, device_type: str | None = None, *, timeout_s: float | None = None) -> list[Device]:
+        return await _call(self._connection, timeout_s, lambda by: self._connection.list_devices(device_type, by))
 
     async def transports(self, *, timeout_s: float | None = None) -> dict[str, Route]:
         return await _call(self._connection, timeout_s, self._connection.transports)

@@ -72,9 +72,7 @@ class Group(GroupBase):
         self._last_future = self._connection.fabric.threads.submit(step_in_turn)
         return self._last_future
 
-    def push(
-        self, grads: Mapping[str, Any], *, lr: float | None = None, timeout_s: float | None = None
-    ) -> None:
+    def push(self, grads: Mapping[str, Any], *, lr: float | None = None, timeout_s: float | None = None) -> None:
         """The first half of `step`: it returns when the gradients have been applied."""
         run_now(self._handle.push(grads, lr, self._connection.deadline(timeout_s)))
 
@@ -153,9 +151,7 @@ class Client:
         link = self._connection
         return Variable(
             link,
-            run_now(
-                open_variable(link.session, name, initial, device_text(device), link.deadline(timeout_s))
-            ),
+            run_now(open_variable(link.session, name, initial, device_text(device), link.deadline(timeout_s))),
         )
 
     def resource_apply_momentum(
@@ -172,9 +168,7 @@ class Client:
     ) -> None:
         """TensorFlow's ResourceApplyMomentum. It is made under a lock, whatever `use_locking` says."""
         link = self._connection
-        run_now(
-            apply_momentum(link, var, accum, lr, grad, None, momentum, use_nesterov, link.deadline(timeout_s))
-        )
+        run_now(apply_momentum(link, var, accum, lr, grad, None, momentum, use_nesterov, link.deadline(timeout_s)))
 
     def resource_sparse_apply_momentum(
         self,
@@ -191,11 +185,7 @@ class Client:
     ) -> None:
         """TensorFlow's ResourceSparseApplyMomentum. A repeated row is updated once for each time it is named."""
         link = self._connection
-        run_now(
-            apply_momentum(
-                link, var, accum, lr, grad, indices, momentum, use_nesterov, link.deadline(timeout_s)
-            )
-        )
+        run_now(apply_momentum(link, var, accum, lr, grad, indices, momentum, use_nesterov, link.deadline(timeout_s)))
 
     def parameters(
         self,

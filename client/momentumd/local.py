@@ -20,8 +20,7 @@ _START_TIMEOUT_S = 120.0
 _STOP_TIMEOUT_S = 30.0
 # They would give every daemon the same identity or port.
 _NOT_INHERITED = {
-    f"MOMENTUMD_{flag}"
-    for flag in ("SERVER_DEF", "CLUSTER", "JOB", "TASK", "LISTEN", "METRICS_PORT", "LANE_PORT")
+    f"MOMENTUMD_{flag}" for flag in ("SERVER_DEF", "CLUSTER", "JOB", "TASK", "LISTEN", "METRICS_PORT", "LANE_PORT")
 }
 
 
@@ -41,11 +40,7 @@ class LocalCluster:
         show_logs: bool = False,
     ) -> None:
         jobs = {"ps": 1} if jobs is None else jobs
-        if (
-            not isinstance(jobs, Mapping)
-            or not jobs
-            or not all(type(n) is int and n > 0 for n in jobs.values())
-        ):
+        if not isinstance(jobs, Mapping) or not jobs or not all(type(n) is int and n > 0 for n in jobs.values()):
             raise InvalidArgument(
                 f"jobs must give each job 1 or more tasks, as in {{'ps': 2}}, not {jobs!r}", "BAD_CLUSTER"
             )
@@ -60,11 +55,11 @@ class LocalCluster:
         self._finalizer = weakref.finalize(self, _end, self._processes, resources, os.getpid())
         tasks = [TaskName(job, index) for job, count in jobs.items() for index in range(count)]
         self._logs: dict[TaskName, IO[bytes]] = {
-            task: resources.enter_context(tempfile.TemporaryFile("a+b")) for task in tasks if not show_logs
+            task: resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+            for task in tasks
+            if not show_logs
         }
-        self.addresses = {
-            job: [_reserve_port(resources) for _ in range(count)] for job, count in jobs.items()
-        }
+        self.addresses = {job: [_reserve_port(resources) for _ in range(count)] for job, count in jobs.items()}
         self.target = self.addresses["ps" if "ps" in jobs else min(jobs)][0]
         try:
             self._start(tasks)
@@ -96,11 +91,7 @@ class LocalCluster:
     def log(self, job: str = "ps", index: int = 0) -> str:
         """What that daemon has written to standard error."""
         file = self._logs.get(TaskName(job, index))
-        return (
-            os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
-            if file
-            else ""
-        )
+        return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace") if file else ""
 
     def kill(self, job: str = "ps", index: int = 0) -> None:
         """Ends a daemon as a crash would, to try how a program copes."""

@@ -14,7 +14,8 @@ from momentumd_protos.v1.worker_pb2 import Frame
 
 Bytes: TypeAlias = bytes | memoryview
 
-UNARY_BYTES_MAX = 4 << 20  # For the payload, and for the reply's data, of Worker.Execute.
+UNARY_BYTES_MAX = 15 << 20  # For the payload, and for the reply's data, of Worker.Execute.
+UNARY_BYTES_BEST = 2 << 20  # Above this a stream is faster.
 CHUNK_BYTES = 1 << 20  # gRPC moves chunks of this size several times faster than one large message.
 
 # Every lane frame starts with its kind and the length of its body.

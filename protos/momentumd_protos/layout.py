@@ -28,9 +28,7 @@ class Kind(enum.IntEnum):
 
 def checked_name(name: object, what: str = "a name") -> str:
     if not isinstance(name, str) or not 0 < len(name) <= NAME_CHARS_MAX:
-        raise InvalidArgument(
-            f"{what} must be text of 1 to {NAME_CHARS_MAX} characters, not {name!r:.60}", "BAD_NAME"
-        )
+        raise InvalidArgument(f"{what} must be text of 1 to {NAME_CHARS_MAX} characters, not {name!r:.60}", "BAD_NAME")
     try:
         name.encode()
     except UnicodeEncodeError:
@@ -45,9 +43,7 @@ class TensorSpec:
 
     def __post_init__(self) -> None:
         if len(self.shape) > RANK_MAX:
-            raise InvalidArgument(
-                f"a tensor has rank {len(self.shape)}; the limit is {RANK_MAX}", "BAD_SHAPE"
-            )
+            raise InvalidArgument(f"a tensor has rank {len(self.shape)}; the limit is {RANK_MAX}", "BAD_SHAPE")
         if math.prod(filter(None, self.shape)) > ELEMENTS_MAX or any(length < 0 for length in self.shape):
             raise InvalidArgument(f"no tensor can have the shape {self.shape}", "BAD_SHAPE")
 
@@ -87,17 +83,13 @@ class ObjectSpec:
             raise InvalidArgument(f"a {self.kind} needs at least one tensor", "BAD_SPEC")
         if self.kind is Kind.GROUP:
             if len(tensors) > TENSORS_MAX:
-                raise InvalidArgument(
-                    f"a group has {len(tensors)} tensors; the limit is {TENSORS_MAX}", "BAD_SPEC"
-                )
+                raise InvalidArgument(f"a group has {len(tensors)} tensors; the limit is {TENSORS_MAX}", "BAD_SPEC")
             if len({checked_name(tensor.name, "a tensor's name") for tensor in tensors}) < len(tensors):
                 raise InvalidArgument("two tensors of a group have one name", "BAD_SPEC")
         elif len(tensors) > 1:
             raise InvalidArgument(f"a {self.kind} is one tensor, not {len(tensors)}", "BAD_SPEC")
         if self.kind is Kind.TABLE and (len(tensors[0].shape) != 2 or not tensors[0].size):
-            raise InvalidArgument(
-                f"a table needs rows and dim of 1 or more, not {tensors[0].shape}", "BAD_SHAPE"
-            )
+            raise InvalidArgument(f"a table needs rows and dim of 1 or more, not {tensors[0].shape}", "BAD_SHAPE")
         for bucket in self.buckets:
             self._check_bucket(bucket)
 
@@ -108,9 +100,7 @@ class ObjectSpec:
             raise InvalidArgument("a variable has no rule; make a group instead", "BAD_SPEC")
         if (bucket.rule or self.kind is Kind.TABLE) and bucket.dtype not in dtypes.TRAINABLE:
             what = repr(bucket.tensors[0].name) if self.kind is Kind.GROUP else "the table"
-            raise InvalidArgument(
-                f"{what} is {bucket.dtype}, which cannot be trained; use floats", "BAD_DTYPE"
-            )
+            raise InvalidArgument(f"{what} is {bucket.dtype}, which cannot be trained; use floats", "BAD_DTYPE")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,11 +114,7 @@ class ObjectSpec:
 
     def stored_dtype(self, bucket: Bucket) -> DType:
         """Rules work on a float32 master copy of half precision, or small updates would round away."""
-        return (
-            dtypes.FLOAT32
-            if bucket.dtype in dtypes.HALVES and self.kind is not Kind.VARIABLE
-            else bucket.dtype
-        )
+        return dtypes.FLOAT32 if bucket.dtype in dtypes.HALVES and self.kind is not Kind.VARIABLE else bucket.dtype
 
     def bytes_per_element(self, bucket: Bucket) -> int:
         return self.stored_dtype(bucket).itemsize * bucket.planes
@@ -161,9 +147,7 @@ class Manifest:
     def __post_init__(self) -> None:
         checked_name(self.name)
         checked_name(self.id, "an object's id")
-        if not self._shards_cover_spec() or any(
-            shard.device_type not in DEVICE_TYPES for shard in self.shards
-        ):
+        if not self._shards_cover_spec() or any(shard.device_type not in DEVICE_TYPES for shard in self.shards):
             raise InvalidArgument(f"the shards of {self} do not match its tensors", "BAD_SPEC")
 
     def __str__(self) -> str:
@@ -176,9 +160,7 @@ class Manifest:
             return found == [(0, 0, spec.buckets[0].size)]
         if spec.kind is Kind.TABLE:
             rows, dim = spec.shape
-            return count > 0 and found == [
-                (0, 0, table_rows_in_shard(rows, i, count) * dim) for i in range(count)
-            ]
+            return count > 0 and found == [(0, 0, table_rows_in_shard(rows, i, count) * dim) for i in range(count)]
         covered: dict[int, int] = {}
         for bucket, start, size in found:
             if start != covered.get(bucket, 0):

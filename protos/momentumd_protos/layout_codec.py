@@ -79,6 +79,4 @@ def decode_manifest(message: pb.Manifest) -> Manifest:
         Shard(each.task, each.device_type, each.device_index, each.bucket, each.start, each.size)
         for each in message.shards
     )
-    return Manifest(
-        message.id, message.name, decode_spec(message.spec), shards, message.registrar, message.created_ns
-    )
+    return Manifest(message.id, message.name, decode_spec(message.spec), shards, message.registrar, message.created_ns)

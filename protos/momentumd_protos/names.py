@@ -30,9 +30,7 @@ _IP_LITERAL = re.compile(r"[0-9a-f:.]+(?:%[\w.-]+)?", re.ASCII | re.IGNORECASE)
 # The C resolver reads "127.1" and "0x7f000001" as IP addresses, which would slip past checks on the literal.
 _ENDS_IN_NUMBER = re.compile(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)\.?$", re.IGNORECASE)
 # gRPC reads "unix:2222" as a socket file called 2222, not as a host and a port.
-_GRPC_SCHEMES = frozenset(
-    {"dns", "fake", "google-c2p", "ipv4", "ipv6", "unix", "unix-abstract", "vsock", "xds"}
-)
+_GRPC_SCHEMES = frozenset({"dns", "fake", "google-c2p", "ipv4", "ipv6", "unix", "unix-abstract", "vsock", "xds"})
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 120
@@ -65,9 +63,7 @@ class TaskName:
     def parse(cls, text: str) -> Self:
         match = _TASK_NAME.fullmatch(text.strip())
         if match is None or int(match[2]) > INDEX_MAX:
-            raise InvalidArgument(
-                f"{quoted(text)} is not a task name; write it like /job:ps/task:0", "BAD_TASK_NAME"
-            )
+            raise InvalidArgument(f"{quoted(text)} is not a task name; write it like /job:ps/task:0", "BAD_TASK_NAME")
         return cls(match[1], int(match[2]))
 
     def __str__(self) -> str:
@@ -145,9 +141,7 @@ class Address:
         if self.host.lower() in _GRPC_SCHEMES:
             raise _bad_address(f"gRPC reads {quoted(self.host)} as a scheme, not a host; write host:port")
         if _ip_literal(self.host) is None and not _is_host_name(self.host):
-            raise _bad_address(
-                f"{quoted(self.host)} is neither a host name nor an IP address; write host:port"
-            )
+            raise _bad_address(f"{quoted(self.host)} is neither a host name nor an IP address; write host:port")
         if not 0 <= self.port <= PORT_MAX:
             raise _bad_address(f"port {self.port} of {self.host} is out of range; use 0 to {PORT_MAX}")
 
@@ -159,9 +153,7 @@ class Address:
             raise _bad_address(f"{quoted(text)} is not an address; write host:port or grpc://host:port")
         match = _HOST_AND_PORT.fullmatch(bare)
         if match is None:
-            raise _bad_address(
-                f"{quoted(text)} is not an address; write host:port, with brackets for IPv6: [::1]:2222"
-            )
+            raise _bad_address(f"{quoted(text)} is not an address; write host:port, with brackets for IPv6: [::1]:2222")
         host, port = match["ipv6"] or match["host"], match["port"]
         if not host:
             raise _bad_address(f"the address {quoted(text)} has no host; write host:port")

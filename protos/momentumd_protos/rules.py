@@ -49,7 +49,5 @@ Rule: TypeAlias = Momentum
 
 def checked_rule(rule: object) -> Rule | None:
     if rule is not None and not isinstance(rule, Rule):
-        raise InvalidArgument(
-            f"a rule must be one such as momentumd.Momentum(lr=0.1), not {rule!r:.60}", "BAD_RULE"
-        )
+        raise InvalidArgument(f"a rule must be one such as momentumd.Momentum(lr=0.1), not {rule!r:.60}", "BAD_RULE")
     return rule

@@ -47,9 +47,7 @@ def decode_tensor(message: TensorProto, what: str, bytes_max: int) -> Array:
     if spec.size * dtype.itemsize > bytes_max:
         raise ResourceExhausted(f"{what} of shape {spec.shape} is over {bytes_max} bytes", "TOO_LARGE")
     if elements.size > spec.size or (message.tensor_content and elements.size < spec.size):
-        raise InvalidArgument(
-            f"{what} has {elements.size} elements but the shape {spec.shape}", "SHAPE_MISMATCH"
-        )
+        raise InvalidArgument(f"{what} has {elements.size} elements but the shape {spec.shape}", "SHAPE_MISMATCH")
     if elements.size < spec.size:
         last = elements[-1] if elements.size else 0
         elements = np.concatenate([elements, np.full(spec.size - elements.size, last, dtype)])
@@ -60,9 +58,7 @@ def _elements(message: TensorProto, dtype: DType, what: str) -> Array:
     field, entry = _LISTS[dtype.name]
     given = {each.name for each, _ in message.ListFields()} - {"dtype", "tensor_shape"}
     if given not in (set(), {field}, {"tensor_content"}):
-        raise InvalidArgument(
-            f"{what} is {dtype}: give its elements in {field} or in tensor_content", "BAD_DTYPE"
-        )
+        raise InvalidArgument(f"{what} is {dtype}: give its elements in {field} or in tensor_content", "BAD_DTYPE")
     try:
         if content := message.tensor_content:
             return np.frombuffer(content, dtype)

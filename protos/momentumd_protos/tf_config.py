@@ -24,9 +24,7 @@ def parse_tf_config(text: str) -> TfConfig:
     with errors_at("TF_CONFIG"):
         config = parse_json(text) if text.strip() else {}
         if not isinstance(config, dict):
-            raise InvalidArgument(
-                f"expected an object like {_EXAMPLE}; got {quoted(config)}", "BAD_TF_CONFIG"
-            )
+            raise InvalidArgument(f"expected an object like {_EXAMPLE}; got {quoted(config)}", "BAD_TF_CONFIG")
         check_protocol(config.get("rpc_layer"), field="rpc_layer")
         sparse_jobs = config.get("sparseCluster") or config.get("sparse_cluster") or {}
         jobs = config.get("cluster") or sparse_jobs
@@ -54,9 +52,7 @@ def parse_json(text: str) -> Any:
 
 def check_protocol(protocol: object, *, field: str) -> None:
     if protocol and str(protocol).strip().lower() != "grpc":
-        raise InvalidArgument(
-            f'{field} {quoted(protocol)} is not supported; use "grpc"', "UNSUPPORTED_PROTOCOL"
-        )
+        raise InvalidArgument(f'{field} {quoted(protocol)} is not supported; use "grpc"', "UNSUPPORTED_PROTOCOL")
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -78,11 +74,7 @@ def _has_no_tasks(jobs: object) -> bool:
 def _refuse_misspelt_cluster(config: dict[str, Any]) -> None:
     """Among unknown keys, this one would otherwise turn a cluster into a lone local task."""
     for key, value in config.items():
-        if (
-            isinstance(value, dict)
-            and value
-            and difflib.get_close_matches(key.lower(), ["cluster"], cutoff=0.7)
-        ):
+        if isinstance(value, dict) and value and difflib.get_close_matches(key.lower(), ["cluster"], cutoff=0.7):
             raise InvalidArgument(f"unknown key {quoted(key)}; did you mean cluster?", "UNKNOWN_FIELD")
 
 
@@ -106,6 +98,4 @@ def _renumber_lone_task(cluster: Cluster, task: TaskName) -> Cluster:
     """Kubeflow's sparse form gives a ps a list with only its own address, whatever its index is."""
     if sum(each.job == task.job for each in cluster.tasks) != 1:
         return cluster
-    return Cluster(
-        {task if each.job == task.job else each: address for each, address in cluster.tasks.items()}
-    )
+    return Cluster({task if each.job == task.job else each: address for each, address in cluster.tasks.items()})

@@ -40,11 +40,7 @@ def flat_input(value: Any, shape: tuple[int, ...], dtype: DType, what: str) -> A
     if untyped:
         like = dtypes.FLOAT32 if dtype == dtypes.BFLOAT16 else dtype
         exact = array.dtype.kind in "biu" and dtype.kind in "iu" and (array.astype(dtype) == array).all()
-        fits = (
-            exact
-            or not array.size
-            or (dtype.kind not in "iu" and np.can_cast(array.dtype, like, "same_kind"))
-        )
+        fits = exact or not array.size or (dtype.kind not in "iu" and np.can_cast(array.dtype, like, "same_kind"))
     else:
         fits = dtypes.supported(array.dtype, what) == dtype
     if not fits:

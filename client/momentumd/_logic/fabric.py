@@ -40,15 +40,11 @@ class Exchange:
         self.extent = at + size_bytes
         return at
 
-    def write(
-        self, op: Op, shard: int, arrays: Sequence[Array], start: int = 0, ids: Array | None = None
-    ) -> None:
+    def write(self, op: Op, shard: int, arrays: Sequence[Array], start: int = 0, ids: Array | None = None) -> None:
         ids_at = 0 if ids is None else self._attach([ids])
         count = sum(array.size for array in arrays) if ids is None else ids.size
         dtype = dtypes.NUMBER[arrays[0].dtype]
-        op.writes.add(
-            shard=shard, start=start, count=count, dtype=dtype, at=self._attach(arrays), ids_at=ids_at
-        )
+        op.writes.add(shard=shard, start=start, count=count, dtype=dtype, at=self._attach(arrays), ids_at=ids_at)
 
     def read(self, op: Op, shard: int, out: Array, ids: Array | None = None) -> None:
         ids_at = 0 if ids is None else self._attach([ids])

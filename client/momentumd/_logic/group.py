@@ -127,14 +127,10 @@ class GroupHandle(Handle):
             for name, grad in grads.items():
                 place = self._places.get(name)
                 if place is None:
-                    raise InvalidArgument(
-                        f"{self.manifest} has no tensor named {name!r:.80}", "UNKNOWN_TENSOR"
-                    )
+                    raise InvalidArgument(f"{self.manifest} has no tensor named {name!r:.80}", "UNKNOWN_TENSOR")
                 flats[name] = arrays.flat_input(grad, place.shape, place.dtype, self._labels[name])
         else:
-            raise InvalidArgument(
-                f"gradients must be a dict of arrays, not {type(grads).__name__}", "BAD_GRADIENTS"
-            )
+            raise InvalidArgument(f"gradients must be a dict of arrays, not {type(grads).__name__}", "BAD_GRADIENTS")
         if self._bfloat16_wire:
             flats = {name: flat.astype(_narrowed(flat.dtype), copy=False) for name, flat in flats.items()}
         if self._checks_finite:
@@ -149,9 +145,7 @@ class GroupHandle(Handle):
         if type(out) is FixedArrays and out.layout is self.layout and not narrow:
             return out.flats, []
         if not isinstance(out, Mapping) or out.keys() != self._places.keys():
-            raise InvalidArgument(
-                f"`out` must be a dict with exactly the names of {self.manifest}", "BAD_OUT"
-            )
+            raise InvalidArgument(f"`out` must be a dict with exactly the names of {self.manifest}", "BAD_OUT")
         flats, indirect = {}, []
         for name, place in self._places.items():
             flat = arrays.flat_output(out[name], place.shape, place.dtype, f"out[{name!r}]")

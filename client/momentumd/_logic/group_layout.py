@@ -60,9 +60,7 @@ class GroupLayout:
             memory[at : at + bucket.size * bucket.dtype.itemsize].view(bucket.dtype)
             for bucket, at in zip(self.spec.buckets, self.bucket_at, strict=False)
         ]
-        return {
-            name: flats[at.bucket][at.start : at.stop].reshape(at.shape) for name, at in self.places.items()
-        }
+        return {name: flats[at.bucket][at.start : at.stop].reshape(at.shape) for name, at in self.places.items()}
 
 
 @dataclass(frozen=True)
@@ -122,9 +120,7 @@ def plan_step(
                     span = None
                     continue
                 if span is None:
-                    span = op.writes.add(
-                        shard=index, start=offset, dtype=number, at=grads_at + offset * itemsize
-                    )
+                    span = op.writes.add(shard=index, start=offset, dtype=number, at=grads_at + offset * itemsize)
                 span.count += stop - start
                 request.payload_bytes += (stop - start) * itemsize
                 send.append((grads_at + offset * itemsize, name, slice(start, stop)))

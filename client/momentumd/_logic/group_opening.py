@@ -37,9 +37,7 @@ async def open_group(
     spec = loader = values = None
     if initial is not None:
         if not isinstance(initial, Mapping):
-            raise InvalidArgument(
-                f"`initial` must be a dict of arrays, not {type(initial).__name__}", "BAD_SPEC"
-            )
+            raise InvalidArgument(f"`initial` must be a dict of arrays, not {type(initial).__name__}", "BAD_SPEC")
         values = {
             checked_name(key, "a tensor's name"): arrays.initial_array(value, f"initial[{key!r}]")
             for key, value in initial.items()
@@ -51,9 +49,7 @@ async def open_group(
         _require_same_tensors(manifest, values)
     _require_same_rules(manifest, by_pattern, patterns_given=rules is not None)
     if allow_nonfinite is not None:
-        require_same(
-            manifest, "allow_nonfinite", manifest.spec.allow_nonfinite, allow_nonfinite, "RULE_MISMATCH"
-        )
+        require_same(manifest, "allow_nonfinite", manifest.spec.allow_nonfinite, allow_nonfinite, "RULE_MISMATCH")
     return GroupHandle(session, manifest, bfloat16_wire=wire_dtype is not None)
 
 
@@ -62,22 +58,16 @@ def _pattern_for(name: str, by_pattern: Mapping[str, object]) -> str:
     return next((each for each in by_pattern if each == name or fnmatchcase(name, each)), "")
 
 
-def _spec_of(
-    values: Mapping[str, Array], by_pattern: Mapping[str, Rule | None], allow_nonfinite: bool
-) -> ObjectSpec:
+def _spec_of(values: Mapping[str, Array], by_pattern: Mapping[str, Rule | None], allow_nonfinite: bool) -> ObjectSpec:
     tensors: dict[tuple[DType, str], list[TensorSpec]] = {}
     for name, value in values.items():
-        tensors.setdefault((value.dtype, _pattern_for(name, by_pattern)), []).append(
-            TensorSpec(name, value.shape)
-        )
+        tensors.setdefault((value.dtype, _pattern_for(name, by_pattern)), []).append(TensorSpec(name, value.shape))
     if unused := by_pattern.keys() - {pattern for _, pattern in tensors} - {""}:
         raise InvalidArgument(
             f"the pattern {min(unused)!r} applies to no tensor; patterns are shell wildcards such as '*.bias'",
             "BAD_RULE",
         )
-    buckets = (
-        Bucket(dtype, by_pattern[pattern], tuple(each), pattern) for (dtype, pattern), each in tensors.items()
-    )
+    buckets = (Bucket(dtype, by_pattern[pattern], tuple(each), pattern) for (dtype, pattern), each in tensors.items())
     return ObjectSpec(Kind.GROUP, tuple(buckets), allow_nonfinite)
 
 
@@ -103,9 +93,7 @@ def _require_same_tensors(manifest: Manifest, values: Mapping[str, Array]) -> No
         require_same(manifest, f"the dtype of {name!r}", places[name].dtype, value.dtype, "DTYPE_MISMATCH")
 
 
-def _require_same_rules(
-    manifest: Manifest, by_pattern: Mapping[str, Rule | None], patterns_given: bool
-) -> None:
+def _require_same_rules(manifest: Manifest, by_pattern: Mapping[str, Rule | None], patterns_given: bool) -> None:
     for bucket in manifest.spec.buckets:
         for tensor in bucket.tensors:
             pattern = _pattern_for(tensor.name, by_pattern)

@@ -15,9 +15,7 @@ from momentumd_protos.v1.master_pb2 import DeleteRequest, OpenRequest, SettleReq
 from momentumd_protos.v1.request_pb2 import Op, Reply, UpdateId
 from momentumd_protos.v1.worker_pb2 import Claim, NameState
 
-_LOAD_BYTES = (
-    32 << 20
-)  # Nobody sees an object until it is whole, so it can go up in pieces of a bounded size.
+_LOAD_BYTES = 32 << 20  # Nobody sees an object until it is whole, so it can go up in pieces of a bounded size.
 _BUSY_PAUSE_S = 0.02
 _ABANDON_TIMEOUT_S = 2.0
 
@@ -30,17 +28,13 @@ class Handle:
         self.session = session
         self.manifest = manifest
         self.devices = [session.device_name(shard) for shard in manifest.shards]
-        self.seen = dict.fromkeys(
-            manifest.shards_by_task, 0
-        )  # The newest version from each task; it never falls.
+        self.seen = dict.fromkeys(manifest.shards_by_task, 0)  # The newest version from each task; it never falls.
 
     def new_op(self, task: str, kind: Op.Kind, update: UpdateId | None = None) -> tuple[Exchange, Op]:
         exchange = Exchange(task)
         if update:
             exchange.request.update.CopyFrom(update)
-        return exchange, exchange.request.ops.add(
-            kind=kind, object_id=self.manifest.id, seen_version=self.seen[task]
-        )
+        return exchange, exchange.request.ops.add(kind=kind, object_id=self.manifest.id, seen_version=self.seen[task])
 
     async def run(self, exchanges: Sequence[Exchange], deadline: Deadline) -> list[Reply]:
         replies = await self.session.run(exchanges, deadline)
@@ -89,9 +83,7 @@ async def _settled_state(session: Session, request: OpenRequest, deadline: Deadl
         if state.state != NameState.BUSY:
             return state
         if deadline.remaining_s() < 5 * _BUSY_PAUSE_S:
-            raise DeadlineExceeded(
-                f"another client is still creating or deleting {request.name!r}", "NAME_BUSY"
-            )
+            raise DeadlineExceeded(f"another client is still creating or deleting {request.name!r}", "NAME_BUSY")
         await session.fabric.pause(_BUSY_PAUSE_S)
 
 

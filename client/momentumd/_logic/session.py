@@ -20,9 +20,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.005, 0.5
 _CHANGING = (Op.UPDATE, Op.ASSIGN, Op.RAW_MOMENTUM)
 
 
-async def retrying(
-    attempt: Callable[[], Job[T]], pause: Callable[[float], Job[None]], deadline: Deadline
-) -> T:
+async def retrying(attempt: Callable[[], Job[T]], pause: Callable[[float], Job[None]], deadline: Deadline) -> T:
     """Repeats `attempt` while it is Unavailable, and raises its last error when time runs out."""
     pause_s = _FIRST_PAUSE_S
     while True:
@@ -83,9 +81,7 @@ class Session:
 
     async def call(self, method: str, request: Any, deadline: Deadline) -> Any:
         request.session.CopyFrom(self.message)
-        return await retrying(
-            lambda: self.fabric.call(method, request, deadline), self.fabric.pause, deadline
-        )
+        return await retrying(lambda: self.fabric.call(method, request, deadline), self.fabric.pause, deadline)
 
     async def run(self, exchanges: Sequence[Exchange], deadline: Deadline) -> list[Reply]:
         """Makes the exchanges at once, retrying each until it is answered."""
@@ -134,14 +130,10 @@ class Session:
             tasks: dict[str, list[str]] = {}
             for exchange, outcome in zip(exchanges, outcomes, strict=True):
                 if isinstance(outcome, Error):
-                    verdict = (
-                        "may or may not be applied" if isinstance(outcome, unsure) else "was not applied"
-                    )
+                    verdict = "may or may not be applied" if isinstance(outcome, unsure) else "was not applied"
                 else:
                     verdict = "was applied"
                 tasks.setdefault(verdict, []).append(str(self.task_name(exchange.task)))
-            verdicts = (
-                f"{verdict} on {', '.join(names)}" for verdict, names in sorted(tasks.items(), reverse=True)
-            )
+            verdicts = (f"{verdict} on {', '.join(names)}" for verdict, names in sorted(tasks.items(), reverse=True))
             message += f". The update {' and '.join(verdicts)}"
         return type(first)(message, first.reason)

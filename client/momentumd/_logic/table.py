@@ -88,9 +88,7 @@ class TableHandle(Handle):
         local_ids = local_ids[order]
         ends = np.cumsum(np.bincount(shards, minlength=count)).tolist()
         parts = map(slice, [0, *ends], ends)
-        return order, (
-            (shard, part, local_ids[part]) for shard, part in enumerate(parts) if part.stop > part.start
-        )
+        return order, ((shard, part, local_ids[part]) for shard, part in enumerate(parts) if part.stop > part.start)
 
 
 async def open_table(
@@ -116,13 +114,9 @@ async def open_table(
     else:
         initial = arrays.initial_array(init, "`init`")
         if initial.ndim != 2 or (rows or initial.shape[0], dim or initial.shape[1]) != initial.shape:
-            raise InvalidArgument(
-                f"`init` has shape {initial.shape}; expected ({rows}, {dim})", "SHAPE_MISMATCH"
-            )
+            raise InvalidArgument(f"`init` has shape {initial.shape}; expected ({rows}, {dim})", "SHAPE_MISMATCH")
         if initial.dtype.kind == "c" and element.kind != "c":
-            raise InvalidArgument(
-                f"`init` is {initial.dtype}, but the table's dtype is {element}", "DTYPE_MISMATCH"
-            )
+            raise InvalidArgument(f"`init` is {initial.dtype}, but the table's dtype is {element}", "DTYPE_MISMATCH")
         rows, dim = initial.shape
         loader = _array_loader(initial, element)
     spec = None
@@ -152,9 +146,7 @@ def _whole(value: Any, what: str) -> int:
 
 def _random_loader(init: str, scale: float, seed: int, name: str) -> Loader | None:
     if init not in ("zeros", "normal", "uniform"):
-        raise InvalidArgument(
-            f"init must be 'zeros', 'normal', 'uniform' or an array, not {init!r:.60}", "BAD_SPEC"
-        )
+        raise InvalidArgument(f"init must be 'zeros', 'normal', 'uniform' or an array, not {init!r:.60}", "BAD_SPEC")
     if init == "zeros":
         return None
     digest = hashlib.blake2b(f"{seed}/{name}".encode(errors="replace"), digest_size=8).digest()
@@ -162,9 +154,7 @@ def _random_loader(init: str, scale: float, seed: int, name: str) -> Loader | No
 
     def load(manifest: Manifest, _: Exchange, op: Op, shard: int, start: int, stop: int) -> None:
         op.fill.CopyFrom(fill)
-        op.writes.add(
-            shard=shard, start=start, count=stop - start, dtype=dtypes.NUMBER[manifest.spec.buckets[0].dtype]
-        )
+        op.writes.add(shard=shard, start=start, count=stop - start, dtype=dtypes.NUMBER[manifest.spec.buckets[0].dtype])
 
     return load
 

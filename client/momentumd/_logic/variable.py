@@ -91,9 +91,7 @@ async def open_variable(
     session: Session, name: str, initial: Any | None, device: str, deadline: Deadline
 ) -> VariableHandle:
     if initial is None:
-        return VariableHandle(
-            session, await open_object(session, Kind.VARIABLE, name, deadline, device=device)
-        )
+        return VariableHandle(session, await open_object(session, Kind.VARIABLE, name, deadline, device=device))
     array = arrays.initial_array(initial, f"the initial value of {name!r}")
     flat = array.ravel()
 
@@ -101,9 +99,7 @@ async def open_variable(
         exchange.write(op, shard, [flat[start:stop]], start)
 
     spec = ObjectSpec(Kind.VARIABLE, (Bucket(array.dtype, None, (TensorSpec("", array.shape),)),))
-    handle = VariableHandle(
-        session, await open_object(session, Kind.VARIABLE, name, deadline, spec, device, load)
-    )
+    handle = VariableHandle(session, await open_object(session, Kind.VARIABLE, name, deadline, spec, device, load))
     require_same(handle.manifest, "its shape", handle.shape, array.shape, "SHAPE_MISMATCH")
     require_same(handle.manifest, "its dtype", handle.dtype, array.dtype, "DTYPE_MISMATCH")
     return handle

@@ -32,24 +32,20 @@ class Channel:
             self._unary(method, request.SerializeToString(), deadline, self.peer, metadata)
         )
 
-    def exchange(
-        self, exchange: Exchange, deadline: Deadline, route: Route | None = None, peer: str = ""
-    ) -> Reply:
+    def exchange(self, exchange: Exchange, deadline: Deadline, route: Route | None = None, peer: str = "") -> Reply:
         """With `route`, this task is a master that forwards the request to `peer`."""
         peer = peer or self.peer
         head = Frame(request=exchange.request, route=route).SerializeToString()
         payload = frames.byte_views([array for _, array in exchange.send])
         data = Cursor(frames.byte_views([array for _, array in exchange.receive]))
-        if max(exchange.request.payload_bytes, data.remaining) <= frames.UNARY_BYTES_MAX:
+        if max(exchange.request.payload_bytes, data.remaining) <= frames.UNARY_BYTES_BEST:
             method = "Forward" if route else "Execute"
             frame, received = frames.decode_frame(
                 self._unary(method, frames.encode_frame(payload, head), deadline, peer)
             )
             data.write(received)
         else:
-            frame = self._stream(
-                "ForwardStream" if route else "ExecuteStream", head, payload, data, deadline, peer
-            )
+            frame = self._stream("ForwardStream" if route else "ExecuteStream", head, payload, data, deadline, peer)
         if data.remaining or not frame.HasField("reply"):
             raise wire.unreachable(peer, "its reply was cut short")
         return frame.reply
@@ -57,14 +53,12 @@ class Channel:
     def _stub(self, name: str) -> Any:
         if name not in self._stubs:
             method = wire.METHODS[name]
-            self._stubs[name] = (
-                self._channel.stream_stream if method.streams else self._channel.unary_unary
-            )(method.path)
+            self._stubs[name] = (self._channel.stream_stream if method.streams else self._channel.unary_unary)(
+                method.path
+            )
         return self._stubs[name]
 
-    def _unary(
-        self, method: str, message: bytes, deadline: Deadline, peer: str, metadata: Any = None
-    ) -> bytes:
+    def _unary(self, method: str, message: bytes, deadline: Deadline, peer: str, metadata: Any = None) -> bytes:
         answer: bytes
         try:
             if not deadline.cancellable:  # A future costs a thread hop.
@@ -113,9 +107,7 @@ class Channel:
                     go_ahead.set()
                     deadline.extend()
         except grpc.RpcError as failure:
-            raise (
-                wire.error_from_rpc(failure, peer) if deadline.remaining_s() else wire.no_answer(peer)
-            ) from None
+            raise (wire.error_from_rpc(failure, peer) if deadline.remaining_s() else wire.no_answer(peer)) from None
         finally:
             finished.set()
             go_ahead.set()

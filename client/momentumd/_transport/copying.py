@@ -12,9 +12,7 @@ _PIECE_BYTES = 4 << 20
 _THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1, 8)
 
 
-def copy_arrays(
-    memory: Array, placed: Sequence[tuple[int, Array]], *, inward: bool, helpers: Executor
-) -> None:
+def copy_arrays(memory: Array, placed: Sequence[tuple[int, Array]], *, inward: bool, helpers: Executor) -> None:
     """Copies flat arrays to their offsets in `memory`, or the other way."""
     pairs = []
     total_bytes = 0

@@ -45,9 +45,7 @@ class LaneSocket:
             socket.send_fds(self._socket, [message], [fd])
         return self._read_reply(None, deadline)
 
-    def exchange(
-        self, request: bytes, payload: Sequence[memoryview], data: Cursor | None, deadline: Deadline
-    ) -> Reply:
+    def exchange(self, request: bytes, payload: Sequence[memoryview], data: Cursor | None, deadline: Deadline) -> Reply:
         head = LANE_PREFIX.pack(frames.LANE_REQUEST, len(request)) + request
         if payload or len(head) > _READ_AHEAD_BYTES:
             self._send(Cursor([memoryview(head), *payload]), deadline)

@@ -87,9 +87,7 @@ class Lane:
             if not isinstance(error, OSError):
                 raise
             peer = self._channel.peer
-            raise (
-                wire.unreachable(peer, error) if deadline.remaining_s() else wire.no_answer(peer)
-            ) from None
+            raise (wire.unreachable(peer, error) if deadline.remaining_s() else wire.no_answer(peer)) from None
         finally:
             deadline.aborts.discard(connection.abort)
         return reply
@@ -107,9 +105,7 @@ class TcpLane(Lane):
         except IndexError:
             connection = self._connect(None, deadline)
         payload = frames.byte_views([array for _, array in exchange.send])
-        data = (
-            Cursor(frames.byte_views([array for _, array in exchange.receive])) if exchange.receive else None
-        )
+        data = Cursor(frames.byte_views([array for _, array in exchange.receive])) if exchange.receive else None
         reply = self._run(connection, exchange, payload, data, deadline)
         self._idle.append((connection, None))
         return reply

@@ -69,9 +69,7 @@ Link = DirectLink | MasterLink
 
 
 class Linker:
-    def __init__(
-        self, master: Channel, session: worker_pb2.Session, transport: str, helpers: Executor
-    ) -> None:
+    def __init__(self, master: Channel, session: worker_pb2.Session, transport: str, helpers: Executor) -> None:
         self._master = master
         self._session = session
         self._transport = transport

@@ -50,19 +50,14 @@ class DeviceOptions:
             raise _bad_options(f'device_count["CPU"] is {self.cpu_count}; use 1 to {DEVICES_PER_TYPE_MAX}')
         for device_type, count in (("GPU", self.gpu_count), ("TPU", self.tpu_count)):
             if count is not None and count < 0:
-                raise _bad_options(
-                    f'device_count["{device_type}"] is {count}; use 0 or more, or leave it out'
-                )
+                raise _bad_options(f'device_count["{device_type}"] is {count}; use 0 or more, or leave it out')
         if not 1 <= self.virtual_devices_per_gpu <= DEVICES_PER_TYPE_MAX:
             raise _bad_options(
-                f"num_virtual_devices_per_gpu is {self.virtual_devices_per_gpu}; "
-                f"use 1 to {DEVICES_PER_TYPE_MAX}"
+                f"num_virtual_devices_per_gpu is {self.virtual_devices_per_gpu}; use 1 to {DEVICES_PER_TYPE_MAX}"
             )
         limit_count = sum(len(entry.memory_limit_mb) for entry in self.virtual_devices)
         if limit_count > DEVICES_PER_TYPE_MAX:
-            raise _bad_options(
-                f"virtual_devices makes {limit_count} GPUs; the limit is {DEVICES_PER_TYPE_MAX}"
-            )
+            raise _bad_options(f"virtual_devices makes {limit_count} GPUs; the limit is {DEVICES_PER_TYPE_MAX}")
 
     def _check_gpu_choice(self) -> None:
         visible, entry_count = self.visible_device_list, len(self.virtual_devices)
@@ -84,9 +79,7 @@ class DeviceOptions:
             if not 0 < self.memory_fraction <= 1:
                 raise _bad_options(f"per_process_gpu_memory_fraction is {self.memory_fraction}; use 0 to 1")
             if self.virtual_devices:
-                raise _bad_options(
-                    "per_process_gpu_memory_fraction and virtual_devices are both set; keep one"
-                )
+                raise _bad_options("per_process_gpu_memory_fraction and virtual_devices are both set; keep one")
         for position, entry in enumerate(self.virtual_devices):
             for limit_mb in entry.memory_limit_mb:
                 if not 1 <= limit_mb < math.inf:
@@ -140,9 +133,7 @@ def _counts_by_type(device_count: Mapping[str, int]) -> dict[str, int]:
     counts: dict[str, int] = {}
     for key, count in device_count.items():
         if key.upper() in counts:
-            raise InvalidArgument(
-                f"device_count gives {quoted(key.upper())} twice; keep one", "DUPLICATE_KEY"
-            )
+            raise InvalidArgument(f"device_count gives {quoted(key.upper())} twice; keep one", "DUPLICATE_KEY")
         counts[key.upper()] = count
     return counts
 

@@ -71,9 +71,7 @@ def _fill_list(target: Any, field: Any, source: Entry, path: str) -> Iterator[st
             target.append(_scalar(field, item, item_path))
 
 
-def _fill_map(
-    target: Any, field: Any, source: Entry, path: str, first_seen: dict[object, Entry]
-) -> Iterator[str]:
+def _fill_map(target: Any, field: Any, source: Entry, path: str, first_seen: dict[object, Entry]) -> Iterator[str]:
     key_field, value_field = field.message_type.fields
     for raw_key, value in _pairs_of(source, path):
         key = key_field.default_value if raw_key is None else _scalar(key_field, raw_key, f"a key of {path}")
@@ -123,9 +121,7 @@ def _resolve_name(entry: Entry, known: list[str], path: str) -> str:
     close = difflib.get_close_matches(name[:100], known, n=1)
     advice = f"did you mean {close[0]}?" if close else f"the fields are {', '.join(known)}"
     place = f" in {path}" if path else ""
-    raise InvalidArgument(
-        f"{_line(entry)}unknown field {quoted(entry.name)}{place}; {advice}", "UNKNOWN_FIELD"
-    )
+    raise InvalidArgument(f"{_line(entry)}unknown field {quoted(entry.name)}{place}; {advice}", "UNKNOWN_FIELD")
 
 
 def _refuse_repeat(first_seen: dict[object, Entry], key: object, entry: Entry, path: str) -> None:
@@ -173,9 +169,7 @@ _SCALARS: dict[int, tuple[str, Callable[[object], object]]] = {
 
 
 def _wrong_type(entry: Entry, path: str, wanted: str) -> InvalidArgument:
-    return InvalidArgument(
-        f"{_line(entry)}{path} takes {wanted}; got {quoted(entry.value)}", "BAD_FIELD_VALUE"
-    )
+    return InvalidArgument(f"{_line(entry)}{path} takes {wanted}; got {quoted(entry.value)}", "BAD_FIELD_VALUE")
 
 
 def _line(entry: Entry) -> str:

@@ -49,9 +49,7 @@ def read_cluster(path: Path) -> tuple[Cluster, list[str]]:
 
 
 def _fill(message: Message, content: object) -> list[str]:
-    return (
-        fill_from_binary(message, content) if isinstance(content, bytes) else fill_message(message, content)
-    )
+    return fill_from_binary(message, content) if isinstance(content, bytes) else fill_message(message, content)
 
 
 def _read(path: Path) -> object:

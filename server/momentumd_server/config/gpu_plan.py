@@ -64,9 +64,7 @@ def _choose_gpus(options: DeviceOptions, inherited_count: int) -> Sequence[int]:
     return range(inherited_count)[: options.gpu_count]
 
 
-def _limits_bytes(
-    options: DeviceOptions, entry: VirtualDevices, physical: int, usable_bytes: int
-) -> list[int]:
+def _limits_bytes(options: DeviceOptions, entry: VirtualDevices, physical: int, usable_bytes: int) -> list[int]:
     if not entry.memory_limit_mb:
         share_bytes = int(usable_bytes * (options.memory_fraction or 1))
         return [share_bytes // options.virtual_devices_per_gpu] * options.virtual_devices_per_gpu

@@ -34,9 +34,7 @@ def read_source(
 ) -> Source:
     """A file wins over TF_CONFIG, which a scheduler may have set for some other program."""
     if server_def is not None and cluster is not None:
-        raise InvalidArgument(
-            "--server-def and --cluster both give a cluster; keep one", "CONFLICTING_SOURCES"
-        )
+        raise InvalidArgument("--server-def and --cluster both give a cluster; keep one", "CONFLICTING_SOURCES")
     if server_def is not None:
         return _from_server_def(server_def)
     if cluster is not None:
@@ -58,18 +56,14 @@ def choose_task(source: Source, job_flag: str | None, index_flag: int | None) ->
 
     job, jobs = job_flag or source.job, source.cluster.jobs
     if job is None and len(jobs) > 1:
-        raise InvalidArgument(
-            f"the cluster has the jobs {_listed(jobs)}; choose with --job", "TASK_NOT_GIVEN"
-        )
+        raise InvalidArgument(f"the cluster has the jobs {_listed(jobs)}; choose with --job", "TASK_NOT_GIVEN")
     job = job or jobs[0]
     check_job_in_cluster(job, source.cluster, "TASK_NOT_IN_CLUSTER")
 
     index = source.index if index_flag is None else index_flag
     indices = [task.index for task in source.cluster.tasks if task.job == job]
     if index is None and len(indices) > 1:
-        raise InvalidArgument(
-            f"job {job} has the tasks {_listed(indices)}; choose with --task", "TASK_NOT_GIVEN"
-        )
+        raise InvalidArgument(f"job {job} has the tasks {_listed(indices)}; choose with --task", "TASK_NOT_GIVEN")
     task = TaskName(job, indices[0] if index is None else index)
     if task.index not in indices:
         raise InvalidArgument(

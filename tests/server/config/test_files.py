@@ -165,9 +165,7 @@ def test_missing_file_is_an_ordinary_error(tmp_path):
 def test_damaged_file_loads_or_gets_a_one_line_error(saved, original, where, removed, inserted):
     at = int(where * len(original))
     try:
-        config = load_task_config(
-            server_def=saved(original[:at] + inserted + original[at + removed :]), environ={}
-        )
+        config = load_task_config(server_def=saved(original[:at] + inserted + original[at + removed :]), environ={})
     except InvalidArgument as error:
         assert len(str(error).splitlines()) == 1
     else:

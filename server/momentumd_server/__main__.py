@@ -1,0 +1,3 @@
+from momentumd_server.cli.main import main
+
+main()

@@ -1,0 +1,154 @@
+"""The commands that look at a running cluster, or give it orders."""
+
+import dataclasses
+import sys
+from collections import defaultdict
+from typing import Annotated, Any
+
+from momentumd._connection import Device
+from momentumd._transport.blocking import run_now
+from momentumd_protos.layout_codec import decode_manifest
+from momentumd_protos.sizes import format_size
+from momentumd_protos.v1 import master_pb2 as pb
+from momentumd_server.cli.options import Json, option
+from momentumd_server.cli.output import print_json, print_table
+from momentumd_server.cli.remote import Remote, with_remote
+from momentumd_server.monitoring.logs import printable
+
+
+def _memory(device: Device) -> str:
+    return f"{format_size(device.memory_used_bytes)} of {format_size(device.memory_limit_bytes)}"
+
+
+@with_remote
+def devices(
+    remote: Remote,
+    device_type: Annotated[str | None, option("--type", "Only cpu, gpu or tpu.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the cluster's devices."""
+    connection = remote.connection
+    types = [device_type] if device_type else ["cpu", "gpu", "tpu"]
+    found = [device for each in types for device in run_now(connection.list_devices(each, connection.deadline(None)))]
+    if as_json:
+        print_json([dataclasses.asdict(device) for device in found])
+    else:
+        rows = [(each.short_name, each.name, _memory(each), each.state, each.description) for each in found]
+        print_table(["device", "full name", "memory", "state", "hardware"], rows)
+
+
+def _task_report(report: pb.TaskReport) -> dict[str, Any]:
+    status = report.status
+    return {
+        "name": report.member.name,
+        "address": report.member.address,
+        "up": report.HasField("status"),
+        "error": report.failure.message or None,
+        "release": status.info.release,
+        "uptime_s": status.uptime_s,
+        "objects": len(status.holdings),
+        "devices": [dataclasses.asdict(Device.from_message(device)) for device in status.info.devices],
+        "requests": dict(sorted(status.requests.items())),
+        "open_lanes": dict(sorted(status.open_lanes.items())),
+        "fallbacks": dict(sorted(status.fallbacks.items())),
+    }
+
+
+def _task_row(task: dict[str, Any]) -> list[object]:
+    shown = []
+    for device in (Device(**each) for each in task["devices"]):
+        notes = ["emulated"] * device.emulated + [device.state] * (device.state != "ready")
+        shown.append(", ".join([f"{device.name.rpartition('device:')[2]} {_memory(device)}", *notes]))
+    counts = [
+        [f"{key} ×{count}" for key, count in task[field].items() if count]
+        for field in ("requests", "open_lanes", "fallbacks")
+    ]
+    return [task["name"], task["address"], f"up {task['uptime_s']:.0f} s" if task["up"] else "DOWN", shown, *counts]
+
+
+@with_remote
+def status(remote: Remote, as_json: Json = False) -> None:
+    """Show every task: its devices, and the transports that its clients use."""
+    tasks = [_task_report(report) for report in remote.call("GetStatus", pb.ClusterRequest()).tasks]
+    if as_json:
+        print_json({"tasks": tasks})
+    else:
+        print_table(
+            ["task", "address", "state", "devices", "requests", "open lanes", "fallbacks"], map(_task_row, tasks)
+        )
+        _print_reasons({task["name"]: task["error"] for task in tasks if not task["up"]})
+
+
+@with_remote
+def variables(remote: Remote, as_json: Json = False) -> None:
+    """List the variables, groups and tables."""
+    manifests = [decode_manifest(each) for each in remote.call("ListObjects", pb.ClusterRequest()).manifests]
+    versions, emulated = defaultdict(list), set()
+    for report in remote.call("GetStatus", pb.ClusterRequest()).tasks:
+        emulated |= {device.name for device in report.status.info.devices if device.emulated}
+        for holding in report.status.holdings:
+            versions[holding.id].append(holding.version)
+    session = remote.connection.session
+    found: list[dict[str, Any]] = []
+    for manifest in manifests:
+        whole = len(versions[manifest.id]) == len(manifest.shards_by_task)
+        places = [session.device_name(each) if each.task in session.names else each.task for each in manifest.shards]
+        found.append(
+            {
+                "name": manifest.name,
+                "kind": str(manifest.spec.kind),
+                "bytes": sum(map(manifest.shard_bytes, manifest.shards)),
+                "version": min(versions[manifest.id]) if whole else None,
+                "devices": list(dict.fromkeys(places)),
+                "emulated": not emulated.isdisjoint(places),
+            }
+        )
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            each["name"],
+            each["kind"],
+            format_size(each["bytes"]),
+            "missing a shard" if each["version"] is None else each["version"],
+            [f"{name} (emulated)" if name in emulated else name for name in each["devices"]],
+        )
+        for each in found
+    ]
+    print_table(["name", "kind", "size with slots", "version", "devices"], rows)
+
+
+@with_remote
+def shutdown_tpu(remote: Remote, as_json: Json = False) -> None:
+    """Release every TPU, keeping its variables in host memory. Exits 1 unless every task confirms."""
+    outcome = remote.call("ShutdownTPUSystem", pb.ShutdownTPUSystemRequest())
+    if as_json:
+        print_json({"success": outcome.success, "reasons": dict(outcome.reasons)})
+    else:
+        print(f"success: {str(outcome.success).lower()}")
+        _print_reasons(outcome.reasons)
+    sys.exit(0 if outcome.success else 1)
+
+
+@with_remote
+def initialize_tpu(remote: Remote) -> None:
+    """Take the TPUs again, and put their variables back."""
+    remote.call("InitializeTPUSystem", pb.ClusterRequest())
+
+
+@with_remote
+def stop(
+    remote: Remote, everyone: Annotated[bool, option("--all", "Every task, not only the one dialled.")] = False
+) -> None:
+    """Make a daemon drain and exit."""
+    outcome = remote.call("Stop", pb.StopRequest(all=everyone))
+    for task in outcome.stopping:
+        print(f"{task} is stopping")
+    _print_reasons(outcome.reasons)
+    sys.exit(1 if outcome.reasons else 0)
+
+
+def _print_reasons(reasons: Any) -> None:
+    for task, reason in sorted(reasons.items()):
+        print(printable(f"{task}: {reason}"))

@@ -1,0 +1,116 @@
+"""The commands that start daemons, or say what one would do."""
+
+import dataclasses
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import Annotated
+
+import typer
+
+from momentumd_protos.errors import Error, InvalidArgument
+from momentumd_protos.sizes import format_size
+from momentumd_server.cli.flags import ServeFlags
+from momentumd_server.cli.options import Json, option, sharing
+from momentumd_server.cli.output import fail
+from momentumd_server.config import parse_emulate
+from momentumd_server.devices.inventory import choose_platforms
+from momentumd_server.monitoring.logs import configure_logs
+from momentumd_server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_BAD_CONFIGURATION = 2
+
+
+def _settings(flags: ServeFlags) -> Settings:
+    configure_logs()
+    return flags.settings()
+
+
+with_serve_flags = sharing(ServeFlags, _settings, failure_status=_BAD_CONFIGURATION)
+
+
+@with_serve_flags
+def serve(settings: Settings) -> None:
+    """Run one task of a cluster, until SIGTERM."""
+    import uvloop
+
+    from momentumd_server import daemon
+
+    if settings.config.ignored:
+        log.warning("these fields have no effect here, and are ignored: %s", ", ".join(settings.config.ignored))
+    loop = uvloop.new_event_loop()
+    loop.run_until_complete(daemon.serve(settings, lambda line: print(line, flush=True)))
+    log.info("stopped")
+    logging.shutdown()
+    os._exit(0)  # A thread may be deep in a compile that nobody needs any more.
+
+
+@with_serve_flags
+def check(settings: Settings, as_json: Json = False) -> None:
+    """Validate the configuration and print what `serve` would do. Binds nothing."""
+    config = settings.config
+    platforms = choose_platforms(config.devices, settings.emulation)
+    report = {
+        "job": config.task.job,
+        "task": config.task.index,
+        "address": str(config.cluster.tasks[config.task]),
+        "listen": str(config.listen),
+        "cluster": config.cluster.to_dict(),
+        "daemon_jobs": sorted(config.daemon_jobs),
+        "device_filters": [str(each) for each in config.device_filters],
+        "cpus": config.devices.cpu_count,
+        "accelerators": {name: "emulated" if each.name == "cpu" else each.name for name, each in platforms.items()},
+        "lanes": sorted(settings.lanes),
+        "limits": dataclasses.asdict(settings.limits),
+        "ignored": list(config.ignored),
+    }
+    if as_json:
+        print(json.dumps(report))
+        return
+    accelerators = [f"{name}s ({'emulated' if each.name == 'cpu' else each.name})" for name, each in platforms.items()]
+    print(f"{config.task} would listen on {config.listen}")
+    print(f"devices: {', '.join([f'{config.devices.cpu_count} CPU', *accelerators])}")
+    print(f"host memory limit: {format_size(settings.limits.memory_bytes)}")
+    for task, address in config.cluster.tasks.items():
+        print(f"  {task}  {address}  {'daemon' if task.job in config.daemon_jobs else 'trainer'}")
+    if config.ignored:
+        print(f"ignored: {', '.join(config.ignored)}")
+
+
+def up(
+    context: typer.Context,
+    jobs: Annotated[str, option("--jobs", "Tasks in each job.", metavar="ps=N,…")] = "ps=1",
+    emulate: Annotated[str, option("--emulate", "Devices to emulate on each task.", metavar="gpu=N,tpu=N")] = "",
+) -> None:
+    """Run a local cluster in the foreground. Other flags are passed to each `serve`."""
+    from momentumd import LocalCluster
+
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    try:
+        cluster = LocalCluster(_parse_jobs(jobs), emulate=parse_emulate(emulate), args=context.args, show_logs=True)
+    except Error as error:
+        fail(error, _BAD_CONFIGURATION)
+    with cluster:
+        tasks = [(job, index) for job, addresses in cluster.addresses.items() for index in range(len(addresses))]
+        for job, index in tasks:
+            print(f"/job:{job}/task:{index} serving on {cluster.addresses[job][index]}")
+        print(f"export MOMENTUMD_TARGET={cluster.target}", flush=True)
+        while not stopping.wait(0.2) and any(cluster.exit_code(*task) is None for task in tasks):
+            pass
+        crashed = any(cluster.exit_code(*task) for task in tasks)
+    sys.exit(1 if crashed else 0)
+
+
+def _parse_jobs(text: str) -> dict[str, int]:
+    pairs = [item.strip().partition("=") for item in text.split(",")]
+    jobs = {job.strip(): int(count) for job, _, count in pairs if count.strip().isdecimal()}
+    if len(jobs) < len(pairs):
+        raise InvalidArgument(f"--jobs: cannot read {text!r}; name each job once, as in ps=2,worker=1", "BAD_FLAG")
+    return jobs

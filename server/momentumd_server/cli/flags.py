@@ -1,0 +1,147 @@
+"""The flags that `serve` and `check` share, and what they become."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from momentumd_protos.cluster import errors_at
+from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.names import Address
+from momentumd_server.cli.options import option
+from momentumd_server.config import load_task_config, parse_emulate, parse_size
+from momentumd_server.config.limits import Limits
+from momentumd_server.devices.inventory import Emulation
+from momentumd_server.monitoring.counters import LANES
+from momentumd_server.settings import Settings
+
+
+def _size(flag: str, help_text: str, panel: str = "Limits") -> Any:
+    return option(flag, help_text, panel, metavar="SIZE")
+
+
+def _count(flag: str, help_text: str) -> Any:
+    return option(flag, help_text, "Limits", min=1)
+
+
+def _seconds(flag: str, help_text: str, panel: str = "Limits") -> Any:
+    return option(flag, help_text, panel, min=0.01, max=1e6, metavar="SECONDS")
+
+
+def _port(flag: str, help_text: str) -> Any:
+    return option(flag, help_text, "Network", min=0, max=65535, metavar="PORT")
+
+
+@dataclass
+class ServeFlags:
+    server_def: Annotated[Path | None, option("--server-def", "A ServerDef: text, JSON or binary.", "Task")] = None
+    cluster: Annotated[Path | None, option("--cluster", 'A ClusterDef, or {"ps": ["host:port"]}.', "Task")] = None
+    job: Annotated[str | None, option("--job", "This task's job.", "Task")] = None
+    task: Annotated[int | None, option("--task", "This task's index.", "Task")] = None
+    daemon_jobs: Annotated[
+        str | None,
+        option("--daemon-jobs", "The jobs that run momentumd; the rest are trainers.", "Task", metavar="JOBS"),
+    ] = None
+    parent_pid: Annotated[int | None, option("--parent-pid", "Stop when this parent process ends.", "Task")] = None
+
+    listen: Annotated[
+        str | None, option("--listen", "Where to listen, if not on the task's address.", "Network", metavar="HOST:PORT")
+    ] = None
+    lanes: Annotated[str, option("--lanes", "The lanes to offer: shm, tcp, both, or none.", "Network")] = "shm,tcp"
+    lane_port: Annotated[int, _port("--lane-port", "The TCP lane's port; 0 picks a free one.")] = 0
+    metrics_port: Annotated[int | None, _port("--metrics-port", "Serve /metrics on this port.")] = None
+    allow_peer: Annotated[
+        list[str] | None,
+        option("--allow-peer", "Sessions' ClusterDefs may name this. Repeatable.", "Network", metavar="HOST[:PORT]"),
+    ] = None
+    insecure: Annotated[bool, option("--insecure", "Listen beyond loopback with no authentication.", "Network")] = False
+
+    emulate: Annotated[
+        str, option("--emulate", "Devices to emulate on XLA's CPU platform.", "Devices", metavar="gpu=N,tpu=N")
+    ] = ""
+    emulate_memory: Annotated[
+        str, _size("--emulate-memory", "Of each emulated device; a bare number is MiB.", "Devices")
+    ] = "1024"
+
+    memory_limit: Annotated[str | None, _size("--memory-limit", "Values and slots in host memory.")] = None
+    max_in_flight: Annotated[str | None, _size("--max-in-flight", "Payloads and replies being worked on.")] = None
+    max_request: Annotated[str | None, _size("--max-request", "One request's payload and reply.")] = None
+    max_names: Annotated[int, _count("--max-names", "Variables, groups and tables.")] = Limits.names
+    max_clients: Annotated[int, _count("--max-clients", "Clients whose updates are remembered.")] = Limits.clients
+    max_connections: Annotated[int, _count("--max-connections", "Lane connections.")] = Limits.connections
+    max_calls: Annotated[int, _count("--max-calls", "gRPC calls at once.")] = Limits.calls
+    max_sessions: Annotated[int, _count("--max-sessions", "Sessions' ClusterDefs remembered.")] = Limits.sessions
+    stall_timeout: Annotated[float, _seconds("--stall-timeout", "Drop a transfer that stalls this long.")] = (
+        Limits.stall_s
+    )
+    lease: Annotated[float, _seconds("--lease", "A silent creator keeps a name this long.")] = Limits.lease_s
+    drain_timeout: Annotated[float, _seconds("--drain-timeout", "Time for requests after SIGTERM.")] = Limits.drain_s
+
+    def settings(self) -> Settings:
+        config = load_task_config(
+            server_def=self.server_def,
+            cluster=self.cluster,
+            job=self.job,
+            task=self.task,
+            listen=self.listen,
+            daemon_jobs=self.daemon_jobs,
+            environ=os.environ,
+        )
+        if not config.listen.is_loopback and not self.insecure:
+            raise InvalidArgument(
+                f"anyone who can reach {config.listen} could read and change the variables; "
+                "on a network that you trust, add --insecure",
+                "NOT_SECURED",
+            )
+        unit = "MiB" if self.emulate_memory.strip().isdigit() else ""
+        return Settings(
+            config,
+            self._limits(),
+            Emulation(parse_emulate(self.emulate), _bytes("--emulate-memory", self.emulate_memory + unit) or 0),
+            self._lanes(),
+            self.lane_port,
+            self.metrics_port,
+            frozenset(_allowed_peer(each) for listed in self.allow_peer or () for each in listed.split(",")),
+            self.parent_pid,
+        )
+
+    def _limits(self) -> Limits:
+        limits = Limits.for_machine(
+            _bytes("--memory-limit", self.memory_limit), _bytes("--max-in-flight", self.max_in_flight)
+        )
+        return replace(
+            limits,
+            request_bytes=_bytes("--max-request", self.max_request) or limits.request_bytes,
+            names=self.max_names,
+            clients=self.max_clients,
+            connections=self.max_connections,
+            calls=self.max_calls,
+            sessions=self.max_sessions,
+            stall_s=self.stall_timeout,
+            lease_s=self.lease,
+            drain_s=self.drain_timeout,
+        )
+
+    def _lanes(self) -> frozenset[str]:
+        names = frozenset(name.strip().lower() for name in self.lanes.split(",")) - {"", "none"}
+        if unknown := names.difference(LANES):
+            raise InvalidArgument(f"--lanes: there is no lane {min(unknown)!r}; use shm, tcp, both or none", "BAD_FLAG")
+        return names
+
+
+def _bytes(flag: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    with errors_at(flag):
+        size = parse_size(text)
+        if not 0 < size < 2**60:
+            raise InvalidArgument(f"{text} is out of range", "BAD_SIZE")
+    return size
+
+
+def _allowed_peer(text: str) -> str:
+    text = text.strip()
+    with errors_at("--allow-peer"):
+        if ":" in text.rpartition("]")[2]:
+            return str(Address.parse(text))
+        return Address.parse(f"{text}:1").host

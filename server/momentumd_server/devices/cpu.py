@@ -1,0 +1,159 @@
+"""The CPU back end. Small work runs on the event loop, where it costs less than a thread hop; the rest on threads."""
+
+import asyncio
+import functools
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, groupby
+from typing import Any, TypeVar
+
+import numpy as np
+
+from momentumd_protos import dtypes
+from momentumd_protos.dtypes import Array, DType
+from momentumd_protos.rules import Momentum
+from momentumd_server.devices.host_memory import Planes
+from momentumd_server.devices.splitting import batches, split
+from momentumd_server.devices.work import Block, Progress, RawMomentum, Update, Work, output_of
+from momentumd_server.waiting import uninterrupted
+
+T = TypeVar("T")
+
+QUICK_BYTES_MAX = 2 << 20  # About a third of a millisecond.
+_JOB_BYTES = 4 << 20
+
+
+def _variant(work: Work) -> tuple[object, ...]:
+    """What selects a compiled kernel."""
+    return type(work), work.block.dtype, work.data.dtype, work.ids is None
+
+
+class CpuBackend:
+    def __init__(self, threads: int | None = None) -> None:
+        self._thread_count = threads or min(len(os.sched_getaffinity(0)), 16)
+        self._threads = ThreadPoolExecutor(self._thread_count, "kernel")
+        # Kernels that have run once. The first call of any other loads or compiles it, and must not stall the loop.
+        self._warm: set[tuple[object, ...]] = set()
+
+    @functools.cached_property
+    def _calls(self) -> Any:
+        """First used on a thread, so that the daemon serves while Numba is imported."""
+        return importlib.import_module("momentumd_server.devices.cpu_calls")
+
+    async def warm_up(self) -> None:
+        """Loads the kernels that nearly every run needs."""
+        block, data = await self.allocate(0, dtypes.FLOAT32, 1, 1, 2), np.zeros(1, np.float32)
+        await self.all_finite(data)
+        await self.run([Update(block, 0, None, data, Momentum(0.0), 0.0)])
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def allocate(self, unit: int, dtype: DType, size: int, width: int, planes: int) -> Block:
+        return Block(self, dtype, size, width, planes, Planes(dtype, size, planes))
+
+    def free(self, block: Block) -> None:
+        """Its memory goes with the last reference, which a running kernel may hold."""
+
+    def run_if_quick(self, work: Sequence[Work]) -> bool:
+        size_bytes = 0
+        for each in work:
+            size_bytes += each.data.nbytes + 8192  # What a call costs, in bytes that could have been processed.
+            if size_bytes > QUICK_BYTES_MAX or each.block.backend is not self or _variant(each) not in self._warm:
+                return False
+        for each in work:
+            self._calls.perform(each)
+        return True
+
+    async def run(self, work: Sequence[Work], progress: Progress | None = None) -> None:
+        for has_output, items in groupby(work, key=lambda each: output_of(each) is not None):
+            pieces = (piece for each in items for piece in self._pieces(each))
+            jobs = list(batches(pieces, _JOB_BYTES))
+            finished = _in_order(jobs, progress) if has_output and progress else None
+            await self._spread([functools.partial(self._perform_all, job) for job in jobs], finished)
+        self._warm.update(map(_variant, work))
+
+    async def all_finite(self, data: Array) -> bool:
+        variant = ("finite", data.dtype)
+        if data.nbytes <= QUICK_BYTES_MAX and variant in self._warm:
+            return bool(self._calls.all_finite(data))
+        count = 2 * _JOB_BYTES // data.itemsize
+        parts = [data[at : at + count] for at in range(0, data.size or 1, count)]
+        verdicts = await self._spread([functools.partial(self._call, "all_finite", part) for part in parts])
+        self._warm.add(variant)
+        return all(verdicts)
+
+    async def merge_rows(self, ids: Array, data: Array, sum_as: DType | None) -> tuple[Array, Array]:
+        variant = ("merge", data.dtype, sum_as is None)
+        merged: tuple[Array, Array]
+        if data.nbytes + ids.nbytes <= QUICK_BYTES_MAX and variant in self._warm:
+            merged = self._calls.merge_rows(ids, data, sum_as)
+            return merged
+        repeat = functools.partial(self._call, "merge_rows", np.zeros(2, np.int64), np.zeros(2, data.dtype), sum_as)
+        merged, _ = await self._spread([functools.partial(self._call, "merge_rows", ids, data, sum_as), repeat])
+        self._warm.add(variant)
+        return merged
+
+    async def draw(
+        self, out: Array, normal: bool, scale: float, key: int, width: int, first_row: int, row_step: int
+    ) -> None:
+        rows = max(_JOB_BYTES // (width * out.itemsize), 1)
+        parts = [
+            (out[row * width :][: rows * width], first_row + row * row_step)
+            for row in range(0, out.size // width, rows)
+        ]
+        await self._spread(
+            [
+                functools.partial(self._call, "draw", part, normal, scale, key, width, row, row_step)
+                for part, row in parts
+            ]
+        )
+
+    @staticmethod
+    def _pieces(work: Work) -> Sequence[Work]:
+        in_turn = type(work) is RawMomentum and work.ids is not None
+        return [work] if in_turn else list(split(work, _JOB_BYTES))
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        return getattr(self._calls, name)(*arguments)
+
+    def _perform_all(self, pieces: Sequence[Work]) -> None:
+        for piece in pieces:
+            self._calls.perform(piece)
+
+    async def _spread(self, jobs: Sequence[Callable[[], T]], finished: Callable[[int], None] | None = None) -> list[T]:
+        """Runs jobs on the threads, each taking the next that is left. `finished` is called on the loop."""
+        loop = asyncio.get_running_loop()
+        results: dict[int, T] = {}
+        waiting = iter(list(enumerate(jobs)))
+
+        def drain() -> None:
+            for index, job in waiting:
+                results[index] = job()
+                if finished:
+                    loop.call_soon_threadsafe(finished, index)
+
+        drains = [loop.run_in_executor(self._threads, drain) for _ in range(min(self._thread_count, len(jobs)))]
+        for outcome in await uninterrupted(asyncio.gather(*drains, return_exceptions=True)):
+            if outcome is not None:
+                raise outcome
+        return [results[index] for index in range(len(jobs))]
+
+
+def _in_order(jobs: Sequence[Sequence[Work]], progress: Progress) -> Callable[[int], None]:
+    """Jobs finish in any order; only the unbroken run from the first one can be sent."""
+    ends = list(accumulate(sum(piece.data.nbytes for piece in job) for job in jobs))
+    early: set[int] = set()
+    first_unfinished = 0
+
+    def finished(index: int) -> None:
+        nonlocal first_unfinished
+        early.add(index)
+        if index == first_unfinished:
+            while first_unfinished in early:
+                first_unfinished += 1
+            progress(ends[first_unfinished - 1])
+
+    return finished

@@ -1,0 +1,112 @@
+"""Turns work on host memory into kernel calls. Importing it imports Numba, which is slow."""
+
+import functools
+
+import numpy as np
+
+from momentumd_protos import dtypes
+from momentumd_protos.dtypes import Array, DType
+from momentumd_protos.rules import Rule
+from momentumd_server.devices import kernels
+from momentumd_server.devices.work import RawMomentum, Read, Update, Work, Write
+
+# How kernels see each dtype. A rule treats the two parts of a complex number as two real ones.
+_SEEN_AS: dict[DType, DType] = {
+    dtypes.FLOAT16: np.dtype(np.uint16),
+    dtypes.BFLOAT16: np.dtype(np.int16),
+    dtypes.COMPLEX64: dtypes.FLOAT32,
+    dtypes.COMPLEX128: dtypes.FLOAT64,
+}
+_EXPONENTS: dict[DType, Array] = {
+    dtypes.FLOAT16: np.array([0x7C00], np.uint16),
+    dtypes.BFLOAT16: np.array([0x7F80], np.uint16),
+    **dict.fromkeys((dtypes.FLOAT32, dtypes.COMPLEX64), np.array([0x7F80 << 16], np.uint32)),
+    **dict.fromkeys((dtypes.FLOAT64, dtypes.COMPLEX128), np.array([0x7FF << 52], np.uint64)),
+}
+_ONE_ROW = np.zeros(1, np.int64)
+
+
+def _seen(array: Array) -> Array:
+    seen_as = _SEEN_AS.get(array.dtype)
+    return array if seen_as is None else array.view(seen_as)
+
+
+@functools.lru_cache(256)
+def _rule_arguments(rule: Rule, lr: float, dtype: DType) -> tuple[int, Array]:
+    number = kernels.KERAS_MOMENTUM if rule.form == "keras" else kernels.MOMENTUM
+    return number, np.array([lr, rule.momentum, rule.nesterov, rule.weight_decay], dtype)
+
+
+def perform(work: Work) -> None:
+    if type(work) is Update:
+        _update(work)
+    elif type(work) is RawMomentum:
+        _raw_momentum(work)
+    elif isinstance(work, Read | Write):
+        _move(work)
+
+
+def _update(work: Update) -> None:
+    block = work.block
+    state, grad = _seen(block.memory.flat), _seen(work.data)
+    parts = block.dtype.itemsize // state.itemsize
+    rule, numbers = _rule_arguments(work.rule, work.lr, state.dtype)
+    if work.ids is None:
+        out = grad[:0] if work.out is None else _seen(work.out)
+        kernels.update_dense(rule, numbers, state, block.memory.stride * parts, work.start * parts, grad, out)
+    else:
+        kernels.update_rows(rule, numbers, state, block.memory.stride * parts, block.width * parts, work.ids, grad)
+
+
+def _raw_momentum(work: RawMomentum) -> None:
+    dtype = work.block.dtype
+    var, accum, grad = work.block.memory.planes[0], work.accum.memory.planes[0], work.data
+    numbers = np.array([work.lr, work.momentum], np.complex128)
+    with np.errstate(over="ignore"):
+        numbers = (numbers if dtype.kind == "c" else numbers.real).astype(dtype)
+    if dtype in dtypes.HALVES:
+        var, accum, grad, numbers = _seen(var), _seen(accum), _seen(grad), numbers.astype(np.float32)
+    if work.ids is None:
+        kernels.raw_momentum(numbers, work.nesterov, var[work.start :], accum[work.start :], grad.size, _ONE_ROW, grad)
+    else:
+        kernels.raw_momentum(numbers, work.nesterov, var, accum, work.block.width, work.ids, grad)
+
+
+def _move(work: Read | Write) -> None:
+    values, data = work.block.memory.planes[work.plane], work.data
+    if work.ids is not None:
+        width = work.block.width * (2 if data.dtype.kind == "c" else 1)
+        (kernels.read_rows if type(work) is Read else kernels.write_rows)(_seen(values), width, work.ids, _seen(data))
+        return
+    values = values[work.start : work.start + data.size]
+    target, source = (data, values) if type(work) is Read else (values, data)
+    if target.dtype == source.dtype:
+        np.copyto(target.view(np.uint8), source.view(np.uint8))
+    else:
+        kernels.convert(_seen(target), _seen(source))
+
+
+def all_finite(data: Array) -> bool:
+    exponent = _EXPONENTS[data.dtype]
+    return kernels.all_finite(data.view(exponent.dtype), exponent)
+
+
+def merge_rows(ids: Array, data: Array, sum_as: DType | None) -> tuple[Array, Array]:
+    """Rows with no id twice: repeats are summed in the dtype `sum_as`, or without it the last is kept."""
+    distinct, numbers = np.empty_like(ids), np.empty_like(ids)
+    count = kernels.number_ids(ids, np.zeros(2 << ids.size.bit_length(), np.int32), distinct, numbers)
+    if count == ids.size:
+        return ids, data
+    width = data.size // ids.size
+    if sum_as is None:
+        last = np.zeros(count, np.int64)
+        np.maximum.at(last, numbers, np.arange(ids.size))
+        return distinct[:count], data.reshape(-1, width)[last].ravel()
+    sums = np.zeros(count * width, sum_as)
+    kernels.add_rows(_seen(sums), _seen(data).size // ids.size, numbers, _seen(data))
+    return distinct[:count], sums
+
+
+def draw(out: Array, normal: bool, scale: float, key: int, width: int, first_row: int, row_step: int) -> None:
+    reals = dtypes.as_real(out)
+    kernels.draw(reals, normal, scale, np.uint64(key), width * (reals.size // out.size), first_row, row_step)

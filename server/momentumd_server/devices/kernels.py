@@ -1,0 +1,291 @@
+"""The CPU kernels: one vectorised pass each, without the GIL, and cached on disk.
+
+They share one file because Numba notices only changes to the file that a cached function is in.
+
+Numba has no half precision, so float16 arrives as uint16 and bfloat16 as int16. Offsets are unsigned, or the test
+for a negative index would keep loops from being vectorised. Nothing here checks a bound.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
+
+from momentumd_protos.dtypes import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+u32: Any = np.uint32
+u64: Any = np.uint64
+f32: Any = np.float32
+
+MOMENTUM, KERAS_MOMENTUM = range(2)
+
+_TILE = 2048  # New values are copied out a tile at a time, while they are in the first-level cache.
+_ROWS_AHEAD = 8  # Rows are asked for this early, since a random row is in no cache.
+
+
+def kernel(function: F) -> F:
+    try:
+        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    except RuntimeError:  # No folder can be written; set NUMBA_CACHE_DIR to keep the kernels.
+        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+def part(function: F) -> F:
+    """A piece of a kernel."""
+    return cast(F, numba.njit(error_model="numpy", forceinline=True)(function))
+
+
+# Precision
+
+
+@part
+def _from_float16(half: Any) -> Any:
+    magnitude = u32((u32(half) & u32(0x7FFF)) << u32(13))
+    bits = f32(magnitude.view(np.float32) * f32(2.0**112)).view(np.uint32)  # Moves the exponent's bias.
+    if magnitude >= u32(0x7C00 << 13):
+        bits = u32(magnitude | u32(0x7F800000))
+    return u32(bits | u32((u32(half) & u32(0x8000)) << u32(16))).view(np.float32)
+
+
+@part
+def _to_float16(value: Any) -> Any:
+    bits = f32(value).view(np.uint32)
+    magnitude = u32(bits & u32(0x7FFFFFFF))
+    if magnitude >= u32(0x47800000):
+        half = u32(0x7E00) if magnitude > u32(0x7F800000) else u32(0x7C00)
+    elif magnitude < u32(0x38800000):  # Subnormal: adding 0.5 shifts and rounds it.
+        half = u32(f32(u32(magnitude).view(np.float32) + f32(0.5)).view(np.uint32) - u32(0x3F000000))
+    else:
+        half = u32(u32(magnitude - u32(0x37FFF001) + u32((magnitude >> u32(13)) & u32(1))) >> u32(13))
+    return np.uint16(half | u32((bits >> u32(16)) & u32(0x8000)))
+
+
+@part
+def _to_bfloat16(value: Any) -> Any:
+    bits = f32(value).view(np.uint32)
+    rounded = u32(bits + u32(0x7FFF) + u32((bits >> u32(16)) & u32(1)))
+    return np.int16((rounded if value == value else u32(bits | u32(0x400000))) >> u32(16))
+
+
+def widen(element: Any) -> Any:
+    """An array's element as a number to compute with."""
+
+
+def narrow(value: Any, array: Array) -> Any:
+    """A number as an element of `array`, rounded to the nearest, and ties to even."""
+
+
+def _widen(element: Any) -> Any:
+    if element == types.uint16:
+        return lambda element: _from_float16(element)
+    if element == types.int16:
+        return lambda element: u32(u32(element) << u32(16)).view(np.float32)
+    return lambda element: element
+
+
+def _narrow(value: Any, array: Any) -> Any:
+    if array.dtype == types.uint16:
+        return lambda value, array: _to_float16(value)
+    if array.dtype == types.int16:
+        return lambda value, array: _to_bfloat16(value)
+    return lambda value, array: value
+
+
+overload(widen, strict=False)(_widen)
+overload(narrow, strict=False)(_narrow)
+
+
+@part
+def _copy(target: Array, to: Any, source: Array, at: Any, count: Any) -> None:
+    for i in range(count):
+        target[to + i] = narrow(widen(source[at + i]), target)
+
+
+def _prefetch_typing(context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        shape = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        builder.call(function, [address, cgutils.int32_t(0), cgutils.int32_t(3), cgutils.int32_t(1)])
+
+    return types.void(array, index), generate
+
+
+_prefetch = intrinsic(_prefetch_typing)
+
+
+@part
+def _prefetch_row(state: Array, at: Any, width: Any) -> None:
+    line = u64(64 // state.itemsize)
+    for i in range(u64(0), min(width, u64(8) * line), line):  # Past that, the hardware has seen the pattern.
+        _prefetch(state, at + i)
+
+
+# Rules. `state` holds the planes, `stride` elements apart. `k` holds the rule's numbers, in the state's dtype.
+
+
+@part
+def _flushed(slot: Any, k: Array) -> Any:
+    """A slot that decays under zero gradients would stay subnormal for ever, and those are slow to multiply."""
+    return k.dtype.type(0) if abs(slot) < np.finfo(k.dtype).tiny else slot
+
+
+@part
+def _momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
+    lr, mu, nesterov, decay = k[0], k[1], k[2] != 0, k[3]
+    for i in range(count):
+        w, g = state[at + i], widen(grad[start + i])
+        g = g + decay * w if decay != 0 else g
+        a = mu * state[at + stride + i] + g
+        state[at + stride + i] = _flushed(a, k)
+        state[at + i] = w - lr * (g + mu * a if nesterov else a)
+
+
+@part
+def _keras_momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
+    lr, mu, nesterov, decay = k[0], k[1], k[2] != 0, k[3]
+    for i in range(count):
+        w, step = state[at + i], lr * widen(grad[start + i])
+        w = w - w * decay * lr if decay != 0 else w
+        v = mu * state[at + stride + i] - step
+        state[at + stride + i] = _flushed(v, k)
+        state[at + i] = w + (mu * v - step if nesterov else v)
+
+
+@part
+def _apply(rule: int, k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
+    if rule == MOMENTUM:
+        _momentum(k, state, at, stride, grad, start, count)
+    elif rule == KERAS_MOMENTUM:
+        _keras_momentum(k, state, at, stride, grad, start, count)
+
+
+@kernel
+def update_dense(rule: int, k: Array, state: Array, stride: int, at: int, grad: Array, out: Array) -> None:
+    """`out` is empty, or gets the new values."""
+    for start in range(0, grad.size, _TILE):
+        count = u64(min(_TILE, grad.size - start))
+        _apply(rule, k, state, u64(at + start), u64(stride), grad, u64(start), count)
+        if out.size:
+            _copy(out, u64(start), state, u64(at + start), count)
+
+
+@kernel
+def update_rows(rule: int, k: Array, state: Array, stride: int, width: int, ids: Array, grad: Array) -> None:
+    for i in range(ids.size):
+        if i + _ROWS_AHEAD < ids.size:
+            for plane_at in range(0, state.size, stride):
+                _prefetch_row(state, u64(plane_at + ids[i + _ROWS_AHEAD] * width), u64(width))
+        _apply(rule, k, state, u64(ids[i] * width), u64(stride), grad, u64(i * width), u64(width))
+
+
+@kernel
+def raw_momentum(k: Array, nesterov: bool, var: Array, accum: Array, width: int, ids: Array, grad: Array) -> None:
+    """Rounds to the variable's dtype after every operation, as TensorFlow does. A dense update is one long row."""
+    lr, mu = k[0], k[1]
+    for row in range(ids.size):
+        at, start = u64(ids[row] * width), u64(row * width)
+        for i in range(u64(width)):
+            g = widen(grad[start + i])
+            a = widen(narrow(widen(narrow(widen(accum[at + i]) * mu, var)) + g, var))
+            if nesterov:
+                step = widen(narrow(g * lr, var)) + widen(narrow(widen(narrow(a * mu, var)) * lr, var))
+            else:
+                step = a * lr
+            accum[at + i] = narrow(a, var)
+            var[at + i] = narrow(widen(var[at + i]) - widen(narrow(step, var)), var)
+
+
+# Moving values
+
+
+@kernel
+def convert(target: Array, source: Array) -> None:
+    _copy(target, u64(0), source, u64(0), u64(source.size))
+
+
+@kernel
+def read_rows(values: Array, width: int, ids: Array, out: Array) -> None:
+    for i in range(ids.size):
+        if i + _ROWS_AHEAD < ids.size:
+            _prefetch_row(values, u64(ids[i + _ROWS_AHEAD] * width), u64(width))
+        _copy(out, u64(i * width), values, u64(ids[i] * width), u64(width))
+
+
+@kernel
+def write_rows(values: Array, width: int, ids: Array, data: Array) -> None:
+    for i in range(ids.size):
+        _copy(values, u64(ids[i] * width), data, u64(i * width), u64(width))
+
+
+# Preparing a request
+
+
+@kernel
+def all_finite(bits: Array, exponent: Array) -> bool:
+    """`bits` are floats viewed as unsigned integers, and `exponent[0]` is the mask of their exponent."""
+    mask = exponent[0]
+    highest = bits.dtype.type(0)
+    for i in range(u64(bits.size)):
+        highest = max(highest, bits.dtype.type(bits[i] & mask))
+    return bool(highest != mask)
+
+
+@kernel
+def number_ids(ids: Array, table: Array, distinct: Array, numbers: Array) -> int:
+    """Lists the distinct ids, and gives each id its place in that list. Returns how many there are.
+
+    `table` is zeroed scratch for a hash table, whose size is a power of two above that of `ids`.
+    """
+    count, mask = 0, u64(table.size - 1)
+    for i in range(ids.size):
+        slot = (u64(ids[i]) * u64(0x9E3779B97F4A7C15)) >> u64(32) & mask
+        while table[slot] and distinct[table[slot] - 1] != ids[i]:
+            slot = (slot + u64(1)) & mask
+        if not table[slot]:
+            distinct[count] = ids[i]
+            count += 1
+            table[slot] = count
+        numbers[i] = table[slot] - 1
+    return count
+
+
+@kernel
+def add_rows(sums: Array, width: int, numbers: Array, data: Array) -> None:
+    for row in range(numbers.size):
+        to, at = u64(numbers[row] * width), u64(row * width)
+        for i in range(u64(width)):
+            sums[to + i] += widen(data[at + i])
+
+
+@part
+def _mixed(bits: Any) -> Any:
+    """The output function of the SplitMix64 generator."""
+    bits = (bits ^ (bits >> u64(30))) * u64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> u64(27))) * u64(0x94D049BB133111EB)
+    return bits ^ (bits >> u64(31))
+
+
+@kernel
+def draw(out: Array, normal: bool, scale: float, key: Any, width: int, first_row: int, row_step: int) -> None:
+    """Random rows `first_row`, `first_row + row_step`, … Each pair of elements is a hash of its place."""
+    for row in range(out.size // width):
+        for column in range(0, width, 2):
+            place = u64(first_row + row * row_step) * u64(width) + u64(column)
+            bits = _mixed(key + place * u64(0x9E3779B97F4A7C15))
+            u, v = (float(bits >> u64(32)) + 0.5) / 2.0**32, (float(u32(bits)) + 0.5) / 2.0**32
+            if normal:
+                radius, angle = np.sqrt(-2.0 * np.log(u)), f32(2.0 * np.pi * v)
+                first, second = radius * np.cos(angle), radius * np.sin(angle)
+            else:
+                first, second = 2.0 * u - 1.0, 2.0 * v - 1.0
+            out[row * width + column] = scale * first
+            if column + 1 < width:
+                out[row * width + column + 1] = scale * second

@@ -1,0 +1,202 @@
+"""The XLA back end, as the daemon sees it: one child process, for as long as that lives."""
+
+import asyncio
+import itertools
+import json
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+from momentumd_protos import dtypes
+from momentumd_protos.dtypes import BYTE, Array, DType
+from momentumd_protos.errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
+from momentumd_protos.layout_codec import encode_rule
+from momentumd_protos.regions import Region, aligned
+from momentumd_server.devices.hardware import Platform
+from momentumd_server.devices.splitting import batches, split
+from momentumd_server.devices.work import Block, Progress, RawMomentum, Read, Update, Work, Write
+
+WINDOW_BYTES = 128 << 20  # The most that is staged on a device for one call, whatever the size of a request.
+STAGING_RESERVE_BYTES = 6 * WINDOW_BYTES  # Kept back from a real device's memory, for that and for temporaries.
+START_TIMEOUT_S = 100.0
+_CHANNELS = 2  # Calls in flight: one can be copied while another runs.
+_PIECE_BYTES = WINDOW_BYTES - 256
+
+
+class XlaBackend:
+    def __init__(self, device_type: str, platform: Platform) -> None:
+        self.device_type = device_type
+        self._channels: queue.LifoQueue[tuple[Connection, Region]] = queue.LifoQueue()
+        self._threads = ThreadPoolExecutor(_CHANNELS, f"xla-{device_type}")
+        self._keys = itertools.count()
+        pairs = [socket.socketpair() for _ in range(_CHANNELS)]
+        regions = [Region(WINDOW_BYTES) for _ in pairs]
+        fds = [(theirs.fileno(), region.fd) for (_, theirs), region in zip(pairs, regions, strict=True)]
+        # Naming the platform keeps JAX from falling back to the CPU; it would also narrow float64 unasked.
+        settings = {"JAX_PLATFORMS": platform.name, "JAX_ENABLE_X64": "1"}
+        self._process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "momentumd_server.devices.xla_child",
+                platform.name,
+                json.dumps(fds),
+                device_type,
+            ],
+            env={**os.environ, **platform.environment, **settings},
+            pass_fds=[fd for pair in fds for fd in pair],
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+        )
+        for (ours, theirs), region in reversed(list(zip(pairs, regions, strict=True))):
+            theirs.close()
+            self._channels.put((Connection(ours.detach()), region))
+        loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[int] = loop.create_future()
+        threading.Thread(target=self._report_exit, args=(loop,), daemon=True).start()
+
+    async def started(self) -> list[dict[str, Any]]:
+        """The `kind` and `memory_bytes` of each physical device."""
+        try:
+            greeting = await asyncio.wait_for(self._in_thread(self._greeting), START_TIMEOUT_S)
+        except TimeoutError:
+            greeting = {"error": f"no answer in {START_TIMEOUT_S:g} s"}
+        if "error" in greeting:
+            await self.end()
+            raise FailedPrecondition(
+                f"the {self.device_type} did not start: {greeting['error']}", "DEVICE_START_FAILED"
+            )
+        return list(greeting["devices"])
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._threads.shutdown(wait=False)
+
+    async def end(self) -> None:
+        """Returns when the process has gone, and so holds no device."""
+        self.kill()
+        await asyncio.shield(self.exited)
+
+    async def allocate(self, unit: int, dtype: DType, size: int, width: int, planes: int) -> Block:
+        block = Block(self, dtype, size, width, planes, next(self._keys))
+        call = {"unit": unit, "dtype": dtypes.NUMBER[dtype], "size": size, "width": width, "planes": planes}
+        if error := await self._in_thread(self._call, {"op": "allocate", "block": block.memory, **call}):
+            raise ResourceExhausted(f"the {self.device_type} refused {block.nbytes} bytes: {error}", "OUT_OF_MEMORY")
+        return block
+
+    def free(self, block: Block) -> None:
+        with suppress(RuntimeError):  # The process has been ended.
+            self._threads.submit(self._call, {"op": "free", "block": block.memory})
+
+    async def run(self, work: Sequence[Work], progress: Progress | None = None) -> None:
+        for each in work:
+            if each.ids is not None and each.block.width * each.data.itemsize + 8 > _PIECE_BYTES:
+                raise ResourceExhausted(f"on a {self.device_type}, a row may have {_PIECE_BYTES} bytes", "TOO_LARGE")
+        pieces = (piece for each in _with_reads_apart(work) for piece in split(each, _PIECE_BYTES))
+        await self._in_thread(self._run, list(batches(pieces, WINDOW_BYTES)))
+
+    async def _in_thread(self, function: Any, *arguments: Any) -> Any:
+        try:
+            running = self._threads.submit(function, *arguments)
+        except RuntimeError:
+            raise self._lost() from None
+        return await asyncio.wrap_future(running)
+
+    def _report_exit(self, loop: asyncio.AbstractEventLoop) -> None:
+        status = self._process.wait()
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(self.exited.set_result, status)
+
+    def _lost(self) -> Error:
+        return DataLoss(
+            f"the process that held the {self.device_type} has ended, and its variables are lost", "DEVICE_LOST"
+        )
+
+    def _greeting(self) -> Any:
+        channel = self._channels.get()
+        try:
+            return json.loads(channel[0].recv_bytes())
+        except (EOFError, OSError):
+            return {"error": "its process exited; see the log above"}
+        finally:
+            self._channels.put(channel)
+
+    def _ask(self, connection: Connection, calls: list[dict[str, Any]]) -> str:
+        try:
+            connection.send_bytes(json.dumps(calls).encode())
+            return str(json.loads(connection.recv_bytes()).get("error", ""))
+        except (EOFError, OSError):
+            raise self._lost() from None
+
+    def _call(self, call: dict[str, Any]) -> str:
+        channel = self._channels.get()
+        try:
+            return self._ask(channel[0], [call])
+        finally:
+            self._channels.put(channel)
+
+    def _run(self, all_batches: Sequence[Sequence[Work]]) -> None:
+        connection, region = channel = self._channels.get()
+        try:
+            for batch in all_batches:
+                calls = list(_staged(batch, region.memory))
+                if error := self._ask(connection, calls):
+                    if all(type(each) is Read for batch in all_batches for each in batch):
+                        raise Error(f"reading from the {self.device_type} failed: {error}", "DEVICE_FAILED")
+                    self.kill()  # A failed program destroys the arrays that were donated to it.
+                    raise DataLoss(f"the {self.device_type} failed, and its variables are lost: {error}", "DEVICE_LOST")
+                for each, call in zip(batch, calls, strict=True):
+                    if type(each) is Read:
+                        each.data.view(BYTE)[:] = region.memory[call["at"] : call["at"] + each.data.nbytes]
+        finally:
+            self._channels.put(channel)
+
+
+def _with_reads_apart(work: Sequence[Work]) -> Iterator[Work]:
+    for each in work:
+        if not each.data.size:
+            continue
+        if type(each) is Update and each.out is not None:
+            yield replace(each, out=None)
+            yield Read(each.block, each.start, None, each.out)
+        else:
+            yield each
+
+
+def _staged(batch: Sequence[Work], window: Array) -> Iterator[dict[str, Any]]:
+    """Copies a batch's inputs to the window, and describes its calls."""
+    end = 0
+
+    def stage(array: Array, is_input: bool) -> int:
+        nonlocal end
+        at = aligned(end)
+        end = at + array.nbytes
+        if is_input:
+            window[at:end] = array.view(BYTE)
+        return at
+
+    for each in batch:
+        call = {"block": each.block.memory, "start": each.start, "count": each.data.size}
+        call |= {"dtype": dtypes.NUMBER[each.data.dtype], "at": stage(each.data, type(each) is not Read)}
+        if each.ids is not None:
+            call |= {"rows": each.ids.size, "ids_at": stage(each.ids, True)}
+        if isinstance(each, Read | Write):
+            call |= {"op": "read" if type(each) is Read else "write", "plane": each.plane}
+        elif isinstance(each, RawMomentum):
+            numbers = [(number.real, number.imag) for number in (each.lr, each.momentum)]
+            call |= {"op": "raw", "accum": each.accum.memory, "numbers": numbers, "nesterov": each.nesterov}
+        else:
+            rule = encode_rule(each.rule)
+            assert rule
+            call |= {"op": "update", "rule": rule.SerializeToString().hex(), "lr": each.lr}
+        yield call

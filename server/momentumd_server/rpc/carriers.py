@@ -1,0 +1,103 @@
+"""Carriers for requests that come over gRPC."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from momentumd_protos import frames
+from momentumd_protos.dtypes import Array
+from momentumd_protos.errors import DeadlineExceeded, InvalidArgument
+from momentumd_protos.frames import Bytes, Cursor
+from momentumd_protos.v1.request_pb2 import Reply
+from momentumd_protos.v1.worker_pb2 import Frame
+
+_GO_AHEAD = Frame(go_ahead=True).SerializeToString()
+
+
+def _last_frame(parts: Sequence[Bytes], versions: Sequence[int]) -> bytes:
+    return frames.encode_frame(parts, Frame(reply=Reply(versions=versions)).SerializeToString())
+
+
+def stalled(stall_s: float) -> DeadlineExceeded:
+    return DeadlineExceeded(f"the transfer made no progress for {stall_s:g} s", "STALLED")
+
+
+class UnaryCarrier:
+    region: Array | None = None
+    reply_bytes_max: float = frames.UNARY_BYTES_MAX
+
+    def __init__(self, transport: str, payload: Bytes) -> None:
+        self.transport = transport
+        self._payload = payload
+        self._early: list[Bytes] = []
+        self.answer = b""
+
+    async def receive(self, parts: Sequence[memoryview]) -> None:
+        cursor = Cursor(parts)
+        cursor.write(self._payload)
+        if cursor.remaining:
+            raise InvalidArgument("fewer bytes were sent than were declared", "BAD_PAYLOAD")
+
+    async def send(self, parts: Sequence[memoryview]) -> None:
+        self._early += map(bytes, parts)
+
+    async def finish(self, parts: Sequence[memoryview], versions: Sequence[int]) -> None:
+        self.answer = _last_frame([*self._early, *parts], versions)
+
+
+class Stream:
+    """A gRPC stream whose reads and writes give up when it stalls."""
+
+    def __init__(self, context: Any, stall_s: float) -> None:
+        self._context = context
+        self._stall_s = stall_s
+
+    async def read(self) -> bytes | None:
+        """None at the end, which is also how a killed sender looks."""
+        try:
+            async with asyncio.timeout(self._stall_s):
+                message = await self._context.read()
+        except TimeoutError:
+            raise stalled(self._stall_s) from None
+        return None if message is grpc.aio.EOF else message  # type: ignore[attr-defined]
+
+    async def write(self, message: bytes) -> None:
+        try:
+            async with asyncio.timeout(self._stall_s):
+                await self._context.write(message)
+        except TimeoutError:
+            raise stalled(self._stall_s) from None
+
+
+class StreamCarrier:
+    region: Array | None = None
+    reply_bytes_max = math.inf
+
+    def __init__(self, transport: str, stream: Stream, first_data: Bytes) -> None:
+        self.transport = transport
+        self._stream = stream
+        self._first_data = first_data
+
+    async def receive(self, parts: Sequence[memoryview]) -> None:
+        cursor = Cursor(parts)
+        cursor.write(self._first_data)
+        if cursor.remaining:
+            # gRPC buffers whatever is sent, read or not, so the sender holds back until there is memory for it.
+            await self._stream.write(_GO_AHEAD)
+        while cursor.remaining:
+            message = await self._stream.read()
+            data = frames.decode_frame(message)[1] if message else b""
+            if not data:
+                raise InvalidArgument(f"the upload ended {cursor.remaining} bytes short", "BAD_PAYLOAD")
+            cursor.write(data)
+
+    async def send(self, parts: Sequence[memoryview]) -> None:
+        for chunk in Cursor(parts).chunks(frames.CHUNK_BYTES):
+            await self._stream.write(frames.encode_frame(chunk))
+
+    async def finish(self, parts: Sequence[memoryview], versions: Sequence[int]) -> None:
+        await self.send(parts)
+        await self._stream.write(_last_frame([], versions))

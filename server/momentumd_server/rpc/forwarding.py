@@ -1,0 +1,111 @@
+"""Passes exchanges on to the task that owns the device, for callers that reach only the master."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from momentumd._logic.deadline import Deadline
+from momentumd._logic.fabric import Exchange, Job
+from momentumd_protos import frames, wire
+from momentumd_protos.errors import Error, ResourceExhausted
+from momentumd_protos.v1.request_pb2 import Reply
+from momentumd_protos.v1.worker_pb2 import Frame, Route
+from momentumd_server.rpc.carriers import Stream
+from momentumd_server.rpc.fanout import outcomes_of
+from momentumd_server.rpc.grpc_server import Handler
+from momentumd_server.rpc.peers import Peers
+from momentumd_server.rpc.sessions import Sessions, View
+from momentumd_server.rpc.worker import Worker
+
+T = TypeVar("T")
+
+
+class Forwarder:
+    def __init__(self, sessions: Sessions, peers: Peers, worker: Worker) -> None:
+        self._sessions = sessions
+        self._peers = peers
+        self._worker = worker
+
+    def handlers(self) -> dict[str, Handler]:
+        return {"Forward": self._forward, "ForwardStream": self._forward_stream}
+
+    async def _forward(self, message: bytes, deadline: Deadline) -> Any:
+        route = frames.decode_frame(message)[0].route
+        view = await self._sessions.view(route.session, deadline)
+        return await self._peers.call_once(view.peer(route.task), "Execute", message, deadline)
+
+    async def _forward_stream(self, stream: Stream, deadline: Deadline) -> None:
+        first = await stream.read() or b""
+        frame, data = frames.decode_frame(first)
+        peer = (await self._sessions.view(frame.route.session, deadline)).peer(frame.route.task)
+        if peer.is_self:
+            await self._worker.run_stream(frame, data, stream)
+            return
+        call = self._peers.stream(peer, "ExecuteStream")
+        try:
+            with suppress(asyncio.InvalidStateError):  # The task has ended the call; reading says why.
+                await call.write(first)
+            while (message := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                await stream.write(message)
+                if frames.decode_frame(message)[0].go_ahead:
+                    await self._upload(stream, call, frame.request.payload_bytes - len(data))
+        except grpc.RpcError as failure:
+            raise wire.error_from_rpc(failure, str(peer)) from None
+        finally:
+            call.cancel()
+
+    @staticmethod
+    async def _upload(stream: Stream, call: Any, size_bytes: int) -> None:
+        with suppress(asyncio.InvalidStateError):
+            while size_bytes > 0 and (message := await stream.read()):
+                size_bytes -= len(frames.decode_frame(message)[1])
+                await call.write(message)
+            await call.done_writing()
+
+
+class MasterFabric:
+    """Lets the master run the clients' own logic, on behalf of callers that have none."""
+
+    def __init__(self, view: View, peers: Peers, master: Mapping[str, Handler]) -> None:
+        self._view = view
+        self._peers = peers
+        self._master = master
+
+    async def call(self, method: str, request: Message, deadline: Deadline) -> Any:
+        return await self._master[method](request, deadline)
+
+    async def exchange(self, exchange: Exchange, deadline: Deadline) -> Reply:
+        if exchange.request.payload_bytes > frames.UNARY_BYTES_MAX:
+            raise ResourceExhausted(
+                "a call through the Master moves at most 15 MiB; use the Python client", "TOO_LARGE"
+            )
+        head = Frame(request=exchange.request, route=Route(task=exchange.task)).SerializeToString()
+        message = frames.encode_frame(frames.byte_views([array for _, array in exchange.send]), head)
+        answer = await self._peers.call_once(self._view.peer(exchange.task), "Execute", message, deadline)
+        frame, data = frames.decode_frame(answer)
+        frames.Cursor(frames.byte_views([array for _, array in exchange.receive])).write(data)
+        return frame.reply
+
+    async def together(self, jobs: Sequence[Job[T]], deadline: Deadline) -> list[T | Error]:
+        return await outcomes_of(jobs)
+
+    async def pause(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    @contextmanager
+    def repeating(self, interval_s: float, make_job: Callable[[], Job[None]]) -> Iterator[None]:
+        async def repeat() -> None:
+            while True:
+                await asyncio.sleep(interval_s)
+                with suppress(Error):
+                    await make_job()
+
+        task = asyncio.create_task(repeat())
+        try:
+            yield
+        finally:
+            task.cancel()

@@ -1,0 +1,107 @@
+"""Puts handlers behind gRPC: decoding, deadlines, the limit on calls, and errors as statuses, all in one place."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeAlias
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from momentumd._logic.deadline import Deadline
+from momentumd_protos import wire
+from momentumd_protos.errors import Error, FailedPrecondition, InvalidArgument, Unavailable
+from momentumd_protos.v1.worker_pb2 import Frame
+from momentumd_server.config.limits import Limits
+from momentumd_server.rpc.carriers import Stream
+
+log = logging.getLogger(__name__)
+
+# Takes a message and gives one. If those are Frames they stay bytes, and a streaming method takes a Stream.
+Handler: TypeAlias = Callable[[Any, Deadline], Awaitable[Any]]
+
+_SERVICES = sorted({method.service for method in wire.METHODS.values()})
+_DETAILS_BYTES_MAX = 2000  # A status travels percent-encoded in metadata, which peers limit to 8 KiB.
+
+
+class GrpcServer:
+    def __init__(self, task: str, limits: Limits, default_timeout_s: float) -> None:
+        self._task = task
+        self._limits = limits
+        self._default_timeout_s = default_timeout_s
+        self._calls = 0
+        self._server = grpc.aio.server(options=wire.SERVER_OPTIONS)
+        self._health = health.aio.HealthServicer()
+
+    def bind(self, address: str) -> int:
+        return self._server.add_insecure_port(address)
+
+    async def start(self, handlers: Mapping[str, Handler]) -> None:
+        for service in _SERVICES:
+            methods = {
+                method.name: self._method_handler(method, handlers[method.name])
+                for method in wire.METHODS.values()
+                if method.service == service
+            }
+            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
+            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection([*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        await self._server.start()
+
+    async def announce_stop(self) -> None:
+        await self._health.enter_graceful_shutdown()
+
+    async def stop(self, grace_s: float) -> None:
+        await self._server.stop(grace_s)
+
+    def _method_handler(self, method: wire.Method, handler: Handler) -> Any:
+        async def handle(message: Any, context: Any) -> Any:
+            self._calls += 1
+            try:
+                deadline = self._admit(context)
+                if method.streams:
+                    return await handler(Stream(context, self._limits.stall_s), deadline)
+                if method.request is Frame:
+                    return await handler(message, deadline)
+                try:
+                    request = method.request.FromString(message)
+                except DecodeError:
+                    raise InvalidArgument(f"the message is not a {method.request.__name__}", "BAD_MESSAGE") from None
+                return (await handler(request, deadline)).SerializeToString()
+            except Error as error:
+                failure = error
+            except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The caller has gone.
+                failure = Unavailable("the call was cut off", "UNREACHABLE")
+            except Exception as error:
+                log.exception("%s failed", method.name)
+                failure = Error(f"{self._task} failed in {method.name}: {error!r}; see its log")
+            finally:
+                self._calls -= 1
+            details = str(failure).encode()[:_DETAILS_BYTES_MAX].decode(errors="ignore")
+            context.set_trailing_metadata([(wire.REASON_KEY, failure.reason)])
+            context.set_code(failure.code)
+            context.set_details(details)
+            return None if method.streams else b""
+
+        return (
+            grpc.stream_stream_rpc_method_handler(handle)
+            if method.streams
+            else grpc.unary_unary_rpc_method_handler(handle)
+        )
+
+    def _admit(self, context: Any) -> Deadline:
+        if self._calls > self._limits.calls:
+            raise Unavailable(f"{self._task} is running its limit of {self._limits.calls} calls", "OVERLOADED")
+        for key, value in context.invocation_metadata():
+            if key == wire.TASK_KEY and value != self._task:
+                raise FailedPrecondition(
+                    f"the address of {value:.200} is served by {self._task}; two addresses in the ClusterDef may be swapped",
+                    "WRONG_TASK",
+                )
+        remaining_s = context.time_remaining()
+        return Deadline(
+            self._default_timeout_s if remaining_s is None else Deadline(min(remaining_s, 1e6)).for_peer_s()
+        )

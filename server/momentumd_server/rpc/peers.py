@@ -1,0 +1,83 @@
+"""How a daemon calls tasks, itself included."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from momentumd._logic.deadline import Deadline
+from momentumd._logic.session import retrying
+from momentumd_protos import wire
+from momentumd_protos.names import Address, TaskName
+from momentumd_protos.v1.worker_pb2 import Frame
+from momentumd_server.rpc.grpc_server import Handler
+
+_IDLE_S = 7200.0  # Longer than any call waits.
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A task, as one session knows it."""
+
+    name: TaskName
+    key: str
+    address: Address
+    own_name: str = ""  # Checked at every call, once it is known.
+    is_self: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.address}"
+
+
+class Peers:
+    def __init__(self) -> None:
+        self.local: Mapping[str, Handler] = {}  # This task's Worker.
+        self._channels: dict[Address, grpc.aio.Channel] = {}
+        self._used_s: dict[Address, float] = {}
+
+    async def close(self, idle_s: float = 0) -> None:
+        for address, used_s in list(self._used_s.items()):
+            if time.monotonic() - used_s >= idle_s:
+                del self._used_s[address]
+                await self._channels.pop(address).close()
+
+    async def close_idle(self) -> None:
+        await self.close(_IDLE_S)
+
+    async def call_once(self, peer: Peer, name: str, request: Any, deadline: Deadline) -> Any:
+        """A Frame is given and returned as bytes."""
+        if peer.is_self:
+            try:
+                async with asyncio.timeout(deadline.remaining_s() + 0.01):
+                    return await self.local[name](request, Deadline(deadline.for_peer_s()))
+            except TimeoutError:
+                raise wire.no_answer(str(peer)) from None
+        method = wire.METHODS[name]
+        stub: Any = self._channel(peer).unary_unary(method.path)
+        message = request if method.request is Frame else request.SerializeToString()
+        try:
+            answer = await stub(message, timeout=deadline.remaining_s(), metadata=self._metadata(peer))
+        except grpc.RpcError as failure:
+            raise wire.error_from_rpc(failure, str(peer)) from None
+        return answer if method.reply is Frame else method.reply.FromString(answer)
+
+    async def call(self, peer: Peer, name: str, request: Any, deadline: Deadline) -> Any:
+        """Waits for a task that has not started yet."""
+        return await retrying(lambda: self.call_once(peer, name, request, deadline), asyncio.sleep, deadline)
+
+    def stream(self, peer: Peer, name: str) -> Any:
+        stub: Any = self._channel(peer).stream_stream(wire.METHODS[name].path)
+        return stub(metadata=self._metadata(peer))
+
+    def _channel(self, peer: Peer) -> grpc.aio.Channel:
+        if peer.address not in self._channels:
+            self._channels[peer.address] = grpc.aio.insecure_channel(f"dns:///{peer.address}", wire.CHANNEL_OPTIONS)
+        self._used_s[peer.address] = time.monotonic()
+        return self._channels[peer.address]
+
+    @staticmethod
+    def _metadata(peer: Peer) -> tuple[tuple[str, str], ...]:
+        return ((wire.TASK_KEY, peer.own_name),) if peer.own_name else ()

@@ -1,0 +1,83 @@
+"""The registrar's calls: it gives out names, and removes the shards of objects that have lost theirs."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from momentumd._logic.deadline import Deadline
+from momentumd_protos.errors import Error, InvalidArgument
+from momentumd_protos.layout import Manifest, checked_name
+from momentumd_protos.layout_codec import decode_manifest, encode_manifest
+from momentumd_protos.v1 import worker_pb2 as pb
+from momentumd_protos.v1.request_pb2 import Op, Request
+from momentumd_server.core.names import Answer, NameTable
+from momentumd_server.rpc.fanout import outcomes_of, results_of
+from momentumd_server.rpc.grpc_server import Handler
+from momentumd_server.rpc.peers import Peers
+from momentumd_server.rpc.sessions import Sessions
+
+_SWEEP_TIMEOUT_S = 2.0
+
+
+class Registrar:
+    def __init__(self, identity: str, names: NameTable, sessions: Sessions, peers: Peers) -> None:
+        self._identity = identity
+        self._names = names
+        self._sessions = sessions
+        self._peers = peers
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            "ClaimName": self._claim,
+            "SettleName": self._settle,
+            "DeleteName": self._delete,
+            "ListNames": self._list,
+        }
+
+    async def sweep(self) -> None:
+        """Finishes what creators and deleters left undone."""
+        self._names.expire(time.monotonic())
+        await outcomes_of(
+            self._remove(each, Deadline(_SWEEP_TIMEOUT_S)) for each in list(self._names.doomed.values())[:100]
+        )
+
+    async def _claim(self, request: pb.ClaimNameRequest, _: Deadline) -> pb.NameState:
+        proposal = None
+        if request.HasField("manifest"):
+            proposal = replace(decode_manifest(request.manifest), registrar=self._identity, created_ns=time.time_ns())
+            if proposal.name != request.name:
+                raise InvalidArgument("the manifest is for another name", "BAD_REQUEST")
+            for key in proposal.shards_by_task:
+                self._sessions.peer_for_key(key)
+        answer, manifest = self._names.claim(checked_name(request.name), proposal, time.monotonic())
+        return pb.NameState(
+            state=answer.name,
+            manifest=encode_manifest(manifest) if manifest else None,
+            lease_s=self._names.lease_s if answer is Answer.CLAIMED else 0,
+        )
+
+    async def _settle(self, claim: pb.Claim, deadline: Deadline) -> pb.Done:
+        if claim.action == pb.Claim.RENEW:
+            self._names.renew(claim.name, claim.id, time.monotonic())
+        elif claim.action == pb.Claim.COMMIT:
+            self._names.commit(claim.name, claim.id)
+        else:
+            self._names.abandon(claim.name, claim.id)
+            if manifest := self._names.doomed.get(claim.id):
+                with suppress(Error):
+                    await self._remove(manifest, deadline)
+        return pb.Done()
+
+    async def _delete(self, request: pb.DeleteNameRequest, deadline: Deadline) -> pb.Done:
+        if manifest := self._names.delete(checked_name(request.name), request.id):
+            await self._remove(manifest, deadline)
+        return pb.Done()
+
+    async def _list(self, request: pb.ListNamesRequest, _: Deadline) -> pb.Manifests:
+        return pb.Manifests(manifests=[encode_manifest(each) for _, each in sorted(self._names.ready.items())])
+
+    async def _remove(self, manifest: Manifest, deadline: Deadline) -> None:
+        drop = pb.Frame(request=Request(ops=[Op(kind=Op.DROP, object_id=manifest.id)])).SerializeToString()
+        peers = [self._sessions.peer_for_key(key) for key in manifest.shards_by_task]
+        await results_of(self._peers.call(peer, "Execute", drop, deadline) for peer in peers)
+        self._names.doomed.pop(manifest.id, None)

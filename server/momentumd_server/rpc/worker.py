@@ -1,0 +1,142 @@
+"""The Worker service, apart from the registrar's calls."""
+
+import time
+from collections.abc import Callable
+
+from momentumd._logic.deadline import Deadline
+from momentumd_protos import __version__, frames, wire
+from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.frames import Bytes
+from momentumd_protos.v1 import worker_pb2 as pb
+from momentumd_server.config import TaskConfig
+from momentumd_server.monitoring.counters import LANES, Counters
+from momentumd_server.rpc.carriers import Stream, StreamCarrier, UnaryCarrier
+from momentumd_server.rpc.grpc_server import Handler
+from momentumd_server.rpc.lanes import Lanes
+from momentumd_server.runtime.runtime import Runtime
+
+
+class Worker:
+    def __init__(
+        self,
+        config: TaskConfig,
+        incarnation: str,
+        runtime: Runtime,
+        lanes: Lanes,
+        counters: Counters,
+        stop: Callable[[], None],
+    ) -> None:
+        self._config = config
+        self._incarnation = incarnation
+        self._runtime = runtime
+        self._lanes = lanes
+        self._counters = counters
+        self._stop = stop
+        self._started_s = time.monotonic()
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            "Hello": self._hello,
+            "GetTaskStatus": self._status,
+            "Execute": self._execute,
+            "ExecuteStream": self._execute_stream,
+            "OfferLanes": self._offer_lanes,
+            "ReportFallback": self._report_fallback,
+            "ShutdownTPU": self._shut_down_tpu,
+            "InitializeTPU": self._initialize_tpu,
+            "StopTask": self._stop_task,
+        }
+
+    async def run_unary(self, frame: pb.Frame, payload: Bytes) -> bytes:
+        carrier = UnaryCarrier(_transport_of(frame), payload)
+        await self._runtime.execute(frame.request, carrier)
+        return carrier.answer
+
+    async def run_stream(self, frame: pb.Frame, first_data: Bytes, stream: Stream) -> None:
+        await self._runtime.execute(frame.request, StreamCarrier(_transport_of(frame), stream, first_data))
+
+    async def _execute(self, message: bytes, _: Deadline) -> bytes:
+        return await self.run_unary(*frames.decode_frame(message))
+
+    async def _execute_stream(self, stream: Stream, _: Deadline) -> None:
+        await self.run_stream(*frames.decode_frame(await stream.read() or b""), stream)
+
+    async def _hello(self, request: pb.HelloRequest, _: Deadline) -> pb.TaskInfo:
+        wire.check_protocol_version(request.protocol_version, "the caller")
+        info = self._info()
+        if request.want_cluster:
+            info.cluster.CopyFrom(self._config.cluster.to_proto())
+        return info
+
+    def _info(self) -> pb.TaskInfo:
+        inventory = self._runtime.store.inventory
+        # Variables of a TPU that is shut down take host memory, and are shown on the first CPU.
+        parked_bytes = inventory.host_ledger.used_bytes - sum(
+            each.used_bytes for each in inventory.devices if each.type == "CPU"
+        )
+        return pb.TaskInfo(
+            task=str(self._config.task),
+            address=str(self._config.cluster.tasks[self._config.task]),
+            incarnation=self._incarnation,
+            protocol_version=wire.PROTOCOL_VERSION,
+            release=__version__,
+            devices=[
+                pb.Device(
+                    name=device.name,
+                    type=device.type,
+                    index=device.index,
+                    emulated=device.emulated,
+                    memory_limit_bytes=device.ledger.limit_bytes,
+                    memory_used_bytes=device.used_bytes + (parked_bytes if device is inventory.devices[0] else 0),
+                    state=device.state.value,
+                    description=device.description,
+                )
+                for device in inventory.devices
+            ],
+        )
+
+    async def _status(self, request: pb.GetTaskStatusRequest, _: Deadline) -> pb.TaskStatus:
+        counters = self._counters
+        holdings = [
+            pb.Holding(
+                id=each.manifest.id,
+                name=each.manifest.name,
+                version=each.version,
+                bytes=sum(shard.block.nbytes for shard in each.shards.values()),
+            )
+            for each in self._runtime.store.holdings.values()
+            if not each.trouble
+        ]
+        return pb.TaskStatus(
+            info=self._info(),
+            uptime_s=time.monotonic() - self._started_s,
+            holdings=sorted(holdings, key=lambda each: each.name),
+            requests={name: counts.outcomes.total() for name, counts in counters.transports.items()},
+            open_lanes=counters.open_lanes,
+            fallbacks={f"{lane}: {reason}": count for (lane, reason), count in counters.fallbacks.items()},
+        )
+
+    async def _offer_lanes(self, request: pb.OfferLanesRequest, _: Deadline) -> pb.LaneOffer:
+        return self._lanes.offer()
+
+    async def _report_fallback(self, request: pb.Fallback, _: Deadline) -> pb.Done:
+        if request.lane not in LANES or request.reason not in pb.Fallback.Reason.values():
+            raise InvalidArgument("there is no such lane or reason", "BAD_REQUEST")
+        self._counters.fallbacks[request.lane, pb.Fallback.Reason.Name(request.reason).lower()] += 1
+        return pb.Done()
+
+    async def _shut_down_tpu(self, request: pb.TaskCommand, deadline: Deadline) -> pb.Done:
+        await self._runtime.accelerators.shut_down_tpu(deadline.remaining_s())
+        return pb.Done()
+
+    async def _initialize_tpu(self, request: pb.TaskCommand, _: Deadline) -> pb.Done:
+        await self._runtime.accelerators.initialize_tpu()
+        return pb.Done()
+
+    async def _stop_task(self, request: pb.TaskCommand, _: Deadline) -> pb.Done:
+        self._stop()
+        return pb.Done()
+
+
+def _transport_of(frame: pb.Frame) -> str:
+    return "master" if frame.HasField("route") else "grpc"

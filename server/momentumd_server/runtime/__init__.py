@@ -1,0 +1,1 @@
+"""One task's state, and the one way in to it: `Runtime.execute`."""

@@ -1,0 +1,100 @@
+"""Checks a request's payload, and turns the request into work for devices."""
+
+from bisect import bisect_right
+from itertools import accumulate
+
+import numpy as np
+
+from momentumd_protos import dtypes
+from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.layout import Kind, Manifest
+from momentumd_protos.v1.request_pb2 import Fill
+from momentumd_server.devices.cpu import CpuBackend
+from momentumd_server.devices.work import RawMomentum, Read, Update, Work, Write
+from momentumd_server.runtime.plan import RAW_MOMENTUM, UPDATE, Access, Plan, Step
+
+
+async def prepare(plan: Plan, host: CpuBackend) -> None:
+    """Everything that can be done without a lock, and everything that can fail."""
+    for step in plan.steps:
+        manifest = step.holding.manifest
+        for access in step.reads:
+            if access.rows:
+                _check_ids(access, manifest)
+        for access in step.writes:
+            if access.rows:
+                _check_ids(access, manifest)
+            if plan.draws:
+                await _draw(step, access, host)
+            elif step.kind == UPDATE and not manifest.spec.allow_nonfinite and not await host.all_finite(access.data):
+                raise InvalidArgument(
+                    f"the gradient for {_first_bad_tensor(access, manifest)} holds NaN or infinity; nothing was applied",
+                    "NOT_FINITE",
+                )
+            if access.ids is not None and access.ids.size > 1 and step.kind != RAW_MOMENTUM:
+                sum_as = access.shard.block.dtype if step.kind == UPDATE else None
+                access.ids, access.data = await host.merge_rows(access.ids, access.data, sum_as)
+
+
+def work_for(plan: Plan, already_applied: bool) -> list[Work]:
+    """Call it under the locks. What has an output comes last, in the order of the reply."""
+    silent: list[Work] = []
+    with_output: list[Work] = []
+    for step in plan.steps:
+        if step.fused and not already_applied:
+            for write, read in zip(step.writes, step.reads, strict=True):
+                with_output.append(update := _update(step, write))
+                update.out = read.data
+            continue
+        if not already_applied:
+            silent += [_change(step, access) for access in step.writes]
+        for access in step.reads:
+            with_output.append(Read(access.shard.block, access.start, access.ids, access.data))
+    return silent + with_output
+
+
+def _change(step: Step, access: Access) -> Work:
+    if step.kind == UPDATE:
+        return _update(step, access)
+    if step.accum:
+        raw = step.op.raw
+        lr, momentum = complex(raw.lr, raw.lr_imag), complex(raw.momentum, raw.momentum_imag)
+        accum = step.accum.shards[0].block
+        return RawMomentum(
+            access.shard.block, access.start, access.ids, access.data, accum, lr, momentum, raw.use_nesterov
+        )
+    return Write(access.shard.block, access.start, access.ids, access.data)
+
+
+def _update(step: Step, access: Access) -> Update:
+    rule = access.shard.rule
+    assert rule
+    lr = step.op.lr if step.op.HasField("lr") else rule.lr
+    return Update(access.shard.block, access.start, access.ids, access.data, rule, lr)
+
+
+def _check_ids(access: Access, manifest: Manifest) -> None:
+    assert access.ids is not None
+    unsigned = access.ids.view(np.uint64)
+    if unsigned.max() >= access.shard.rows:
+        raise InvalidArgument(
+            f"row {access.ids[unsigned.argmax()]} is outside this shard of {manifest}, which has {access.shard.rows}",
+            "INDEX_OUT_OF_RANGE",
+        )
+
+
+async def _draw(step: Step, access: Access, host: CpuBackend) -> None:
+    fill, width, shards = step.op.fill, access.shard.block.width, len(step.holding.manifest.shards)
+    first_row = access.shard.index + access.start // width * shards
+    await host.draw(access.data, fill.kind == Fill.NORMAL, fill.scale, fill.key, width, first_row, shards)
+
+
+def _first_bad_tensor(access: Access, manifest: Manifest) -> str:
+    if manifest.spec.kind is not Kind.GROUP:
+        return str(manifest)
+    shard = manifest.shards[access.shard.index]
+    tensors = manifest.spec.buckets[shard.bucket].tensors
+    reals = dtypes.as_real(access.data)
+    with np.errstate(invalid="ignore"):
+        element = shard.start + access.start + int(np.argmin(np.isfinite(reals))) * access.data.size // reals.size
+    return f"{tensors[bisect_right(list(accumulate(each.size for each in tensors)), element)].name!r} of {manifest}"

@@ -1,0 +1,242 @@
+"""Checks a request against the store, before its payload is read. Kernels check nothing, so all of it is here."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from momentumd_protos import dtypes
+from momentumd_protos.dtypes import Array, DType
+from momentumd_protos.errors import DataLoss, InvalidArgument, ResourceExhausted
+from momentumd_protos.layout import Kind
+from momentumd_protos.regions import aligned
+from momentumd_protos.rules import checked_rate
+from momentumd_protos.sizes import format_size
+from momentumd_protos.v1.request_pb2 import Op, Request, Span
+from momentumd_server.runtime.store import Holding, Store, StoredShard
+
+# Reading an enum from a protobuf class is slow.
+READ, UPDATE, ASSIGN, RAW_MOMENTUM, LOAD = Op.READ, Op.UPDATE, Op.ASSIGN, Op.RAW_MOMENTUM, Op.LOAD
+CHANGING = frozenset({UPDATE, ASSIGN, RAW_MOMENTUM})
+
+SPANS_MAX = 200_000
+_NOT_BOUND: Array = np.empty(0, dtypes.BYTE)
+
+
+@dataclass(slots=True)
+class Access:
+    """A checked span. `data` and `ids` are set when the request has memory."""
+
+    span: Span
+    shard: StoredShard
+    start: int
+    rows: int | None
+    dtype: DType
+    nbytes: int
+    staged_at: int = 0  # In the daemon's own memory: the elements, then the row numbers.
+    data: Array = field(default_factory=lambda: _NOT_BOUND)
+    ids: Array | None = None
+
+
+@dataclass(slots=True)
+class Step:
+    op: Op
+    kind: int
+    holding: Holding
+    writes: list[Access]
+    reads: list[Access]
+    fused: bool = False  # The reads are the very spans of a dense update, which can write them in its own pass.
+    accum: Holding | None = None
+
+
+class Plan:
+    __slots__ = ("changes", "draws", "holdings", "payload_bytes", "reply_bytes", "staging_bytes", "steps")
+
+    def __init__(self, request: Request, store: Store, bytes_max: int) -> None:
+        self.steps: list[Step] = []
+        self.holdings: list[Holding] = []  # In the order of their locks.
+        self.payload_bytes = self.reply_bytes = self.staging_bytes = 0
+        self.changes = False  # It raises a version.
+        self.draws = False  # It has random values made for it, and no payload.
+        for op in request.ops:
+            self.steps.append(self._step(op, store))
+        if len(self.holdings) > 1:
+            self.holdings.sort(key=lambda holding: holding.manifest.id)
+            if len(set(self.holdings)) < len(self.holdings):
+                raise InvalidArgument("a request names one object twice", "BAD_REQUEST")
+        if self.draws and (self.payload_bytes or self.reply_bytes):
+            raise InvalidArgument("a request that draws random values can do nothing else", "BAD_REQUEST")
+        if self.payload_bytes != request.payload_bytes:
+            raise InvalidArgument(
+                f"the request declares {request.payload_bytes} bytes, but its spans have {self.payload_bytes}",
+                "BAD_PAYLOAD",
+            )
+        if self.staging_bytes > bytes_max:
+            raise ResourceExhausted(
+                f"the request moves {format_size(self.staging_bytes)}; {store.task} allows {format_size(bytes_max)}",
+                "TOO_LARGE",
+            )
+
+    def _step(self, op: Op, store: Store) -> Step:
+        kind, by_rows = op.kind, op.by_rows
+        holding = self._holding(store, op.object_id, op.seen_version)
+        writes, reads = op.writes, op.reads
+        if len(writes) + len(reads) > SPANS_MAX:
+            raise ResourceExhausted(f"an op may have {SPANS_MAX} spans", "TOO_LARGE")
+        step = Step(op, kind, holding, _accesses(holding, writes, by_rows), _accesses(holding, reads, by_rows))
+        if len(step.writes) > 1:
+            _require_apart(step.writes)
+        draws = False
+        if kind == UPDATE:
+            _check_update(step)
+        elif kind == RAW_MOMENTUM:
+            step.accum = self._holding(store, op.raw.accum_id, op.raw.accum_seen_version)
+            _check_raw(step, step.accum)
+        elif kind == LOAD:
+            if draws := op.HasField("fill"):
+                _check_fill(step)
+                self.draws = True
+        elif kind != ASSIGN and (kind != READ or step.writes):
+            raise InvalidArgument(f"an op of kind {kind} cannot be used like this", "BAD_REQUEST")
+        self.changes |= kind in CHANGING
+        for access in step.writes:
+            self._stage(access)
+            self.payload_bytes += 0 if draws else access.nbytes
+        for at, access in enumerate(step.reads):
+            if step.fused:  # The values go back in the memory that their gradient came in.
+                access.staged_at = step.writes[at].staged_at
+            else:
+                self._stage(access)
+            self.reply_bytes += access.nbytes
+        return step
+
+    def _stage(self, access: Access) -> None:
+        access.staged_at = self.staging_bytes
+        self.staging_bytes += aligned(access.nbytes)
+        if access.rows is not None:
+            self.staging_bytes += aligned(8 * access.rows)
+            self.payload_bytes += 8 * access.rows
+
+    def _holding(self, store: Store, object_id: str, seen_version: int) -> Holding:
+        holding = store.find(object_id)
+        if seen_version > holding.version:
+            raise DataLoss(
+                f"{store.task} has {holding.manifest} at version {holding.version}, "
+                f"but this client has seen version {seen_version}",
+                "STATE_LOST",
+            )
+        self.holdings.append(holding)
+        return holding
+
+    def bind_staged(self, memory: Array) -> list[Array]:
+        """Lays the request out in the daemon's own memory, and gives the parts of the payload in order."""
+        parts = []
+        for step in self.steps:
+            for accesses in (step.writes, step.reads):
+                for access in accesses:
+                    at = access.staged_at
+                    access.data = memory[at : at + access.nbytes].view(access.dtype)
+                    if access.rows is not None:
+                        at += aligned(access.nbytes)
+                        access.ids = memory[at : at + 8 * access.rows].view(np.int64)
+                        parts.append(access.ids)
+                    if accesses is step.writes and not self.draws:
+                        parts.append(access.data)
+        return parts
+
+    def bind_shared(self, region: Array) -> None:
+        """Uses the client's memory where it lies. The client can still write there, so row numbers are copied."""
+        for step in self.steps:
+            for access in (*step.writes, *step.reads):
+                access.data = _shared(region, access.span.at, access.nbytes, access.dtype)
+                if access.rows is not None:
+                    access.ids = _shared(region, access.span.ids_at, 8 * access.rows, dtypes.INT64).copy()
+
+    def reply_arrays(self) -> list[Array]:
+        return [access.data for step in self.steps for access in step.reads]
+
+
+def _shared(region: Array, at: int, size_bytes: int, dtype: DType) -> Array:
+    if at + size_bytes > region.size or at % dtype.itemsize:
+        raise InvalidArgument("a span lies outside the shared memory, or is not aligned", "BAD_REQUEST")
+    return region[at : at + size_bytes].view(dtype)
+
+
+def _accesses(holding: Holding, spans: Iterable[Span], by_rows: bool) -> list[Access]:
+    accesses = []
+    for span in spans:
+        shard = holding.shards.get(span.shard)
+        if shard is None:
+            raise InvalidArgument(f"shard {span.shard} of {holding.manifest} is not on this task", "BAD_REQUEST")
+        dtype = shard.wire_dtypes.get(span.dtype)
+        if dtype is None:
+            sent, held = dtypes.from_number(span.dtype), next(iter(shard.wire_dtypes.values()))
+            raise InvalidArgument(f"{holding.manifest} is {held}, not {sent}", "DTYPE_MISMATCH")
+        count = span.count
+        if by_rows:
+            if holding.manifest.spec.kind is Kind.GROUP or dtype not in dtypes.TRAINABLE:
+                raise InvalidArgument(f"{holding.manifest} ({dtype}) cannot be used by rows", "KIND_MISMATCH")
+            accesses.append(Access(span, shard, 0, count, dtype, count * shard.block.width * dtype.itemsize))
+        elif (start := span.start) + count <= shard.block.size:
+            accesses.append(Access(span, shard, start, None, dtype, count * dtype.itemsize))
+        else:
+            raise InvalidArgument(f"a span reaches past the end of {holding.manifest}", "SHAPE_MISMATCH")
+    return accesses
+
+
+def _require_apart(writes: list[Access]) -> None:
+    last_shard, end = -1, 0.0
+    for access in writes:
+        if (access.shard.index, access.start) < (last_shard, end):
+            raise InvalidArgument("the spans that an op writes must be in order, and not overlap", "BAD_REQUEST")
+        last_shard = access.shard.index
+        end = access.start + access.nbytes // access.dtype.itemsize if access.rows is None else math.inf
+
+
+def _check_update(step: Step) -> None:
+    if step.op.HasField("lr"):
+        checked_rate(step.op.lr, "lr")
+    for access in step.writes:
+        if access.shard.rule is None:
+            raise InvalidArgument(
+                f"{step.holding.manifest} has no rule for this gradient; give one when creating it", "NO_RULE"
+            )
+    step.fused = len(step.reads) == len(step.writes) and all(
+        (read.shard, read.start, read.nbytes, read.dtype, read.rows)
+        == (write.shard, write.start, write.nbytes, write.dtype, None)
+        for read, write in zip(step.reads, step.writes, strict=True)
+    )
+
+
+def _check_raw(step: Step, accum: Holding) -> None:
+    var, raw = step.holding, step.op.raw
+    if var is accum:
+        raise InvalidArgument(f"var and accum are both {var.manifest}; they must be two variables", "SAME_VARIABLE")
+    if any(each.manifest.spec.kind is not Kind.VARIABLE or not each.shards for each in (var, accum)):
+        raise InvalidArgument("var and accum must be variables", "KIND_MISMATCH")
+    dtype = var.shards[0].block.dtype
+    for what, ours, theirs, reason in (
+        ("device", var.shards[0].device, accum.shards[0].device, "DEVICE_MISMATCH"),
+        ("shape", var.manifest.spec.shape, accum.manifest.spec.shape, "SHAPE_MISMATCH"),
+        ("dtype", dtype, accum.shards[0].block.dtype, "DTYPE_MISMATCH"),
+    ):
+        if ours != theirs:
+            raise InvalidArgument(
+                f"the {what} of {var.manifest} is {ours}, but that of {accum.manifest} is {theirs}", reason
+            )
+    if dtype not in dtypes.TRAINABLE:
+        raise InvalidArgument(f"{var.manifest} is {dtype}, which cannot be trained; use floats", "BAD_DTYPE")
+    if (raw.lr_imag or raw.momentum_imag) and dtype.kind != "c":
+        raise InvalidArgument(f"lr and momentum must be real, as {var.manifest} is", "DTYPE_MISMATCH")
+
+
+def _check_fill(step: Step) -> None:
+    checked_rate(step.op.fill.scale, "the scale of random values")
+    if step.holding.manifest.spec.kind is not Kind.TABLE or step.op.by_rows:
+        raise InvalidArgument("only ranges of a table can be filled with random values", "BAD_REQUEST")
+    for access in step.writes:
+        block, count = access.shard.block, access.span.count
+        if access.start % block.width or count % block.width:
+            raise InvalidArgument("random values are drawn for whole rows", "BAD_REQUEST")
+        access.dtype, access.nbytes = block.dtype, count * block.dtype.itemsize

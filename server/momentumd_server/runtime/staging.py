@@ -1,0 +1,68 @@
+"""Memory for payloads and replies: reserved in full before a byte is read, and reused from step to step."""
+
+import time
+
+import numpy as np
+
+from momentumd_protos.dtypes import BYTE, Array
+from momentumd_protos.errors import DeadlineExceeded, ResourceExhausted
+from momentumd_protos.sizes import format_size
+from momentumd_server.config.limits import Limits, machine_memory_bytes
+from momentumd_server.core.ledger import Ledger
+from momentumd_server.devices.host_memory import zeroed_bytes
+from momentumd_server.waiting import Allowance
+
+# A smaller request never queues behind large ones. The limits on calls and connections bound their sum.
+UNMETERED_BYTES_MAX = 64 << 10
+_IDLE_S = 30.0
+
+
+class Staging:
+    def __init__(self, task: str, limits: Limits, host_ledger: Ledger) -> None:
+        self._task = task
+        self._host_ledger = host_ledger
+        self._machine_bytes = machine_memory_bytes()
+        self.allowance = Allowance(limits.in_flight_bytes)
+        self._idle: list[tuple[float, Array]] = []  # Oldest first. With what is lent, within the allowance.
+
+    async def take(self, size_bytes: int, timeout_s: float) -> Array:
+        """It holds what an earlier request left there."""
+        if size_bytes <= UNMETERED_BYTES_MAX:
+            return np.empty(size_bytes, BYTE)
+        step = 1 << size_bytes.bit_length() - 6  # Requests of about one size can share a buffer.
+        size_bytes += -size_bytes % step
+        spare_bytes = self._machine_bytes * 9 // 10 - self._host_ledger.used_bytes
+        if size_bytes > max(self.allowance.limit, spare_bytes):
+            raise ResourceExhausted(
+                f"the request needs {format_size(size_bytes)}, and {self._task} has {format_size(max(spare_bytes, 0))} "
+                "beside its variables; spread the object over more tasks",
+                "TOO_LARGE",
+            )
+        try:
+            await self.allowance.take(size_bytes, timeout_s)
+        except TimeoutError:
+            raise DeadlineExceeded(
+                f"{self._task} had no room for the request in time, and applied nothing; see --max-in-flight",
+                "OVERLOADED",
+            ) from None
+        for at in reversed(range(len(self._idle))):
+            if self._idle[at][1].size == size_bytes:
+                return self._idle.pop(at)[1]
+        self.trim()
+        try:
+            return zeroed_bytes(size_bytes)
+        except ResourceExhausted:
+            self.allowance.give_back(size_bytes)
+            raise
+
+    def give_back(self, memory: Array) -> None:
+        if memory.size > UNMETERED_BYTES_MAX:
+            self._idle.append((time.monotonic(), memory))
+            self.allowance.give_back(memory.size)
+
+    def trim(self) -> None:
+        """Frees buffers that have lain idle, or that no longer fit in the allowance."""
+        excess_bytes = self.allowance.lent + sum(memory.size for _, memory in self._idle) - self.allowance.limit
+        stale_s = time.monotonic() - _IDLE_S
+        while self._idle and (excess_bytes > 0 or self._idle[0][0] < stale_s):
+            excess_bytes -= self._idle.pop(0)[1].size

@@ -1,0 +1,183 @@
+"""The objects that have shards on this task."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from momentumd_protos import dtypes
+from momentumd_protos.dtypes import DType
+from momentumd_protos.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
+from momentumd_protos.layout import Kind, Manifest
+from momentumd_protos.rules import Rule
+from momentumd_server.core.lifecycle import State
+from momentumd_server.core.placement import NOT_ON_TPU
+from momentumd_server.devices.inventory import Accelerator, Device, Inventory
+from momentumd_server.devices.work import Block
+from momentumd_server.waiting import Allowance, Signal
+
+log = logging.getLogger(__name__)
+
+_TOMBSTONES_MAX = 10_000
+
+
+@dataclass(slots=True, eq=False)
+class StoredShard:
+    index: int
+    device: Device
+    block: Block  # On `device`, or in host memory while that is shut down.
+    rule: Rule | None
+    rows: int  # Zero if it cannot be addressed by rows.
+    wire_dtypes: dict[int, DType]  # What its elements may travel as, by number.
+
+
+class Holding:
+    """This task's part of one object."""
+
+    def __init__(self, manifest: Manifest, accelerators: Iterable[Accelerator]) -> None:
+        self.manifest = manifest
+        self.accelerators = tuple(accelerators)
+        self.lock = Allowance()  # Held to read or change any of the fields below, or a block's contents.
+        self.shards: dict[int, StoredShard] = {}
+        self.version = 0
+        self.changed = Signal()
+        self.trouble: Error | None = None  # Why it can no longer be used. Once set, it has no shards.
+
+    def check_usable(self) -> None:
+        if self.trouble:
+            raise type(self.trouble)(str(self.trouble), self.trouble.reason)
+
+
+def require_ready(accelerator: Accelerator, task: str, what: object) -> None:
+    if accelerator.state is State.CRASHED:
+        raise DataLoss(f"the process that held the {accelerator.type} of {task} has crashed", "DEVICE_LOST")
+    if accelerator.state is not State.READY:
+        raise FailedPrecondition(
+            f"the TPU system of {task} is {accelerator.state.value}, so {what} takes no update; "
+            "call initialize_tpu_system() to go on",
+            "TPU_SHUT_DOWN",
+        )
+
+
+class Store:
+    def __init__(self, task: str, inventory: Inventory, names_max: int) -> None:
+        self.task = task
+        self.inventory = inventory
+        self._names_max = names_max
+        self.holdings: dict[str, Holding] = {}  # By id.
+        self._by_name: dict[tuple[str, str], Holding] = {}  # The newest of each registrar's name.
+        self._deleted: OrderedDict[str, str] = OrderedDict()  # What each recently deleted id was.
+
+    def find(self, object_id: str) -> Holding:
+        holding = self.holdings.get(object_id)
+        if holding is None:
+            if object_id in self._deleted:
+                raise NotFound(f"{self._deleted[object_id]} has been deleted", "DELETED")
+            raise DataLoss(
+                f"{self.task} no longer has its part of this object: it has restarted without it. "
+                "Delete the object if it is still listed, and create it again",
+                "STATE_LOST",
+            )
+        if holding.trouble:
+            holding.check_usable()
+        return holding
+
+    def devices_for(self, manifest: Manifest, indices: Sequence[int]) -> dict[int, Device]:
+        if not indices or len(set(indices)) < len(indices) or max(indices) >= len(manifest.shards):
+            raise InvalidArgument(f"those are not shards of {manifest}", "BAD_REQUEST")
+        devices = {}
+        for index in indices:
+            shard = manifest.shards[index]
+            devices[index] = device = self.inventory.find(shard.device_type, shard.device_index)
+            dtype = manifest.spec.buckets[shard.bucket].dtype
+            if device.type == "TPU" and dtype in NOT_ON_TPU:
+                raise InvalidArgument(f"{manifest} is {dtype}, which a TPU does not have: {device}", "BAD_DTYPE")
+        return devices
+
+    async def create(self, manifest: Manifest, devices: dict[int, Device]) -> Holding:
+        """Makes zeroed shards: all of them, or none."""
+        rival = self._by_name.get((manifest.registrar, manifest.name))
+        if rival and rival.manifest.id != manifest.id:
+            if rival.manifest.created_ns > manifest.created_ns:
+                raise FailedPrecondition(f"{manifest} has been made again by another client", "CLAIM_LOST")
+            await self.drop(rival.manifest.id)
+        if manifest.id in self.holdings or manifest.id in self._deleted:
+            holding = self.find(manifest.id)
+            await holding.lock.take(1, None)  # An earlier try may still be running.
+            holding.lock.give_back()
+            holding.check_usable()
+            return holding
+        if len(self.holdings) >= self._names_max:
+            raise ResourceExhausted(f"{self.task} has its limit of {self._names_max} objects", "TOO_MANY_NAMES")
+        holding = Holding(manifest, dict.fromkeys(each.accelerator for each in devices.values() if each.accelerator))
+        for accelerator in holding.accelerators:
+            require_ready(accelerator, self.task, manifest)
+        self.holdings[manifest.id] = self._by_name[manifest.registrar, manifest.name] = holding
+        holding.lock.try_take()
+        try:
+            await self._allocate(holding, devices)
+        except Error as error:
+            self._forget(holding, error)
+            raise
+        finally:
+            holding.lock.give_back()
+        return holding
+
+    async def drop(self, object_id: str) -> None:
+        holding = self.holdings.get(object_id)
+        self._deleted.setdefault(object_id, str(holding.manifest) if holding else "the object")
+        if len(self._deleted) > _TOMBSTONES_MAX:
+            self._deleted.popitem(last=False)
+        if holding:
+            await holding.lock.take(1, None)
+            self._forget(holding, NotFound(f"{holding.manifest} has been deleted", "DELETED"))
+            holding.lock.give_back()
+
+    def end(self, holding: Holding, trouble: Error) -> None:
+        """Frees its shards. It stays known, so that those who ask are told why it is gone."""
+        holding.trouble = trouble
+        for shard in holding.shards.values():
+            self.release(shard)
+        holding.shards = {}
+        holding.changed.wake()
+
+    def release(self, shard: StoredShard) -> None:
+        if shard.device.accelerator and shard.block.backend is self.inventory.host:
+            self.inventory.host_ledger.refund(shard.block.nbytes)
+        else:
+            shard.device.refund(shard.block.nbytes)
+        shard.block.backend.free(shard.block)
+
+    def _forget(self, holding: Holding, trouble: Error) -> None:
+        self.end(holding, trouble)
+        manifest = holding.manifest
+        self.holdings.pop(manifest.id, None)
+        if self._by_name.get((manifest.registrar, manifest.name)) is holding:
+            del self._by_name[manifest.registrar, manifest.name]
+
+    async def _allocate(self, holding: Holding, devices: dict[int, Device]) -> None:
+        manifest, spec = holding.manifest, holding.manifest.spec
+        for index, device in devices.items():
+            shard = manifest.shards[index]
+            bucket, size_bytes = spec.buckets[shard.bucket], manifest.shard_bytes(shard)
+            device.charge(size_bytes, manifest)
+            backend = device.accelerator.backend if device.accelerator else self.inventory.host
+            try:
+                block = await backend.allocate(
+                    device.unit, spec.stored_dtype(bucket), shard.size, spec.row_width, bucket.planes
+                )
+            except Error:
+                device.refund(size_bytes)
+                raise
+            wire = [bucket.dtype, dtypes.BFLOAT16] if bucket.rule and bucket.dtype == dtypes.FLOAT32 else [bucket.dtype]
+            wire_dtypes = {dtypes.NUMBER[dtype]: dtype for dtype in wire}
+            holding.shards[index] = StoredShard(
+                index, device, block, bucket.rule, _rows_of(manifest, shard.size), wire_dtypes
+            )
+
+
+def _rows_of(manifest: Manifest, shard_size: int) -> int:
+    spec = manifest.spec
+    if spec.kind is Kind.TABLE:
+        return shard_size // spec.row_width
+    return spec.shape[0] if spec.kind is Kind.VARIABLE and spec.shape else 0

@@ -1,0 +1,19 @@
+"""Everything that a daemon is started with."""
+
+from dataclasses import dataclass, field
+
+from momentumd_server.config import TaskConfig
+from momentumd_server.config.limits import Limits
+from momentumd_server.devices.inventory import Emulation
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: TaskConfig
+    limits: Limits
+    emulation: Emulation = field(default_factory=Emulation)
+    lanes: frozenset[str] = frozenset({"shm", "tcp"})
+    lane_port: int = 0
+    metrics_port: int | None = None
+    allowed_peers: frozenset[str] = frozenset()  # Hosts, and host:port pairs.
+    parent_pid: int | None = None
