@@ -204,3 +204,8 @@ def metric(log, name, **labels):
     return sum(
         each.value for each in scrape(log) if each.name == name and labels.items() <= each.labels.items()
     )
+
+
+def versions_on(address, name):
+    """The version of a task's part of an object, in a list that is empty if it has none."""
+    return [each.version for each in rpc(address, "GetTaskStatus").holdings if each.name == name]
