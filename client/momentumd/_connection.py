@@ -35,7 +35,8 @@ class Device:
     @classmethod
     def from_message(cls, message: worker_pb2.Device) -> "Device":
         values = {each.name: getattr(message, each.name) for each in fields(cls)}
-        return cls(**values | {"type": message.type.lower()})
+        values["type"] = message.type.lower()
+        return cls(**values)
 
     def __str__(self) -> str:
         return f"{self.name} (emulated)" if self.emulated else self.name

@@ -49,7 +49,7 @@ def encode_spec(spec: ObjectSpec) -> pb.ObjectSpec:
 
 
 def decode_spec(message: pb.ObjectSpec) -> ObjectSpec:
-    if message.kind not in list(Kind):
+    if message.kind not in [kind.value for kind in Kind]:
         raise InvalidArgument("an object must be a VARIABLE, a GROUP or a TABLE", "BAD_SPEC")
     buckets = tuple(
         Bucket(

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.message import Message
@@ -59,15 +59,12 @@ class Channel:
         return self._stubs[name]
 
     def _unary(self, method: str, message: bytes, deadline: Deadline, peer: str, metadata: Any = None) -> bytes:
-        answer: bytes
         try:
             if not deadline.cancellable:  # A future costs a thread hop.
-                answer = self._stub(method)(message, timeout=deadline.remaining_s(), metadata=metadata)
-                return answer
+                return cast(bytes, self._stub(method)(message, timeout=deadline.remaining_s(), metadata=metadata))
             call = self._stub(method).future(message, timeout=deadline.remaining_s(), metadata=metadata)
             with deadline.aborting(call.cancel):
-                answer = call.result()
-                return answer
+                return cast(bytes, call.result())
         except grpc.RpcError as failure:
             raise wire.error_from_rpc(failure, peer) from None
         except (grpc.FutureCancelledError, ValueError):

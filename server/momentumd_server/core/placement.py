@@ -87,22 +87,28 @@ def _place_group(spec: ObjectSpec, devices: list[Candidate]) -> tuple[Shard, ...
     roomy = all(
         min(share + slack_bytes, total_bytes) <= each.free_bytes for share, each in zip(shares, devices, strict=True)
     )
+    if not roomy:  # The fullest go first, so that what they cannot take falls to those that can.
+        devices.sort(key=lambda device: device.free_bytes)
+        shares = _even_shares(total_bytes, devices)
     ends = list(accumulate(shares))
     shards: list[Shard] = []
-    at = position_bytes = 0
+    at = position_bytes = held_bytes = 0
     for bucket, left, cost, small in tensors:
         if not shards or shards[-1].bucket != bucket:
             shards.append(devices[at].shard(bucket, 0, 0))
         while left:
-            room = max(ends[at] - position_bytes, 0) // cost if at < len(devices) - 1 else left
-            if small and roomy and room < left:
+            room = min(-(-max(ends[at] - position_bytes, 0) // cost), (devices[at].free_bytes - held_bytes) // cost)
+            if at == len(devices) - 1:
+                room = left
+            elif small and roomy and room < left:
                 room = left if 2 * room >= left or not position_bytes else 0
             taken = min(room, left)
             shards[-1] = replace(shards[-1], size=shards[-1].size + taken)
             position_bytes += taken * cost
+            held_bytes += taken * cost
             left -= taken
             if left:
-                at += 1
+                at, held_bytes = at + 1, 0
                 last = shards[-1] if shards[-1].size else shards.pop()
                 shards.append(devices[at].shard(bucket, last.start + last.size, 0))
     return tuple(shards)

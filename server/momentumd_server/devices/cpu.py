@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, groupby
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -87,14 +87,13 @@ class CpuBackend:
 
     async def merge_rows(self, ids: Array, data: Array, sum_as: DType | None) -> tuple[Array, Array]:
         variant = ("merge", data.dtype, sum_as is None)
-        merged: tuple[Array, Array]
         if data.nbytes + ids.nbytes <= QUICK_BYTES_MAX and variant in self._warm:
-            merged = self._calls.merge_rows(ids, data, sum_as)
-            return merged
+            return cast(tuple[Array, Array], self._calls.merge_rows(ids, data, sum_as))
+        # A repeated id takes the path that a later request may need, so that it is compiled now.
         repeat = functools.partial(self._call, "merge_rows", np.zeros(2, np.int64), np.zeros(2, data.dtype), sum_as)
         merged, _ = await self._spread([functools.partial(self._call, "merge_rows", ids, data, sum_as), repeat])
         self._warm.add(variant)
-        return merged
+        return cast(tuple[Array, Array], merged)
 
     async def draw(
         self, out: Array, normal: bool, scale: float, key: int, width: int, first_row: int, row_step: int

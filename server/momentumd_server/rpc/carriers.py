@@ -62,7 +62,7 @@ class Stream:
                 message = await self._context.read()
         except TimeoutError:
             raise stalled(self._stall_s) from None
-        return None if message is grpc.aio.EOF else message  # type: ignore[attr-defined]
+        return None if message is grpc.aio.EOF else message
 
     async def write(self, message: bytes) -> None:
         try:

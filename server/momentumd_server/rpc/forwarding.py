@@ -49,7 +49,7 @@ class Forwarder:
         try:
             with suppress(asyncio.InvalidStateError):  # The task has ended the call; reading says why.
                 await call.write(first)
-            while (message := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+            while (message := await call.read()) is not grpc.aio.EOF:
                 await stream.write(message)
                 if frames.decode_frame(message)[0].go_ahead:
                     await self._upload(stream, call, frame.request.payload_bytes - len(data))

@@ -98,7 +98,8 @@ class GrpcServer:
         for key, value in context.invocation_metadata():
             if key == wire.TASK_KEY and value != self._task:
                 raise FailedPrecondition(
-                    f"the address of {value:.200} is served by {self._task}; two addresses in the ClusterDef may be swapped",
+                    f"the address of {value:.200} is served by {self._task}; "
+                    "two addresses in the ClusterDef may be swapped",
                     "WRONG_TASK",
                 )
         remaining_s = context.time_remaining()

@@ -28,7 +28,8 @@ async def prepare(plan: Plan, host: CpuBackend) -> None:
                 await _draw(step, access, host)
             elif step.kind == UPDATE and not manifest.spec.allow_nonfinite and not await host.all_finite(access.data):
                 raise InvalidArgument(
-                    f"the gradient for {_first_bad_tensor(access, manifest)} holds NaN or infinity; nothing was applied",
+                    f"the gradient for {_first_bad_tensor(access, manifest)} holds NaN or infinity; "
+                    "nothing was applied",
                     "NOT_FINITE",
                 )
             if access.ids is not None and access.ids.size > 1 and step.kind != RAW_MOMENTUM:

@@ -1,0 +1,74 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+PYTEST_FLAGS ?=
+BENCH_FLAGS ?= --write-docs
+# cuda or tpu: the extra that drives this machine's accelerator.
+ACCELERATOR ?= cuda
+
+DEV := .venv/bin
+PEERS := .venv-peers/bin
+PROTOC := .venv-protoc/bin
+HARDWARE := .venv-$(ACCELERATOR)/bin
+TOOLS := .venv-tools
+DEV_EXTRAS := xla,examples,test,lint
+PEER_EXTRAS := xla,torch,keras,tensorflow,ray,examples,test,bench
+HARDWARE_EXTRAS := $(ACCELERATOR),torch,test
+
+.PHONY: help demo test test-integration test-hardware lint stubs bench clean
+
+help: ## List the targets.
+	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 20
+
+demo: .venv/installed ## Train a network on two daemons with emulated TPUs.
+	$(DEV)/python examples/digits.py
+
+test: .venv/installed ## Run the tests that need no framework.
+	$(DEV)/pytest --ignore tests/integration $(PYTEST_FLAGS)
+
+test-integration: .venv-peers/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
+	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(PEERS)/pytest tests/integration $(PYTEST_FLAGS)
+
+test-hardware: .venv-$(ACCELERATOR)/installed ## Run the tests and the benchmark that need a real GPU or TPU.
+	$(HARDWARE)/pytest tests/hardware $(PYTEST_FLAGS)
+	$(if $(filter cuda,$(ACCELERATOR)),$(HARDWARE)/python -m benchmarks.gpu)
+
+lint: .venv/installed .venv-protoc/installed ## Check style, types, imports and stubs.
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy
+	$(DEV)/lint-imports --no-cache
+	$(PROTOC)/python scripts/generate_stubs.py --check
+
+stubs: .venv-protoc/installed ## Regenerate the protobuf stubs.
+	$(PROTOC)/python scripts/generate_stubs.py
+
+bench: .venv-peers/installed ## Measure momentumd beside its peers, and rewrite docs/performance.md.
+	$(PEERS)/python -m benchmarks $(BENCH_FLAGS)
+
+clean: ## Remove the virtual environments.
+	rm -rf .venv .venv-*
+
+define install
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(1)
+	$(@D)/bin/python -m compileall -q protos client server
+	touch $@
+endef
+
+.venv/installed: pyproject.toml
+	$(call install,-e '.[$(DEV_EXTRAS)]')
+
+# The peers that the published figures were measured against.
+.venv-peers/installed: pyproject.toml
+	$(call install,torch==2.13.0 'tensorflow-cpu==2.22.*' -e '.[$(PEER_EXTRAS)]')
+
+.venv-$(ACCELERATOR)/installed: pyproject.toml
+	$(call install,-e '.[$(HARDWARE_EXTRAS)]')
+
+# The oldest gRPC and protobuf that we support.
+.venv-protoc/installed:
+	$(call install,grpcio-tools==1.71.0)
+
+$(TOOLS)/installed: scripts/install_tools.sh
+	sh scripts/install_tools.sh $(TOOLS)
+	touch $@

@@ -1,0 +1,60 @@
+"""A lane spoken by hand, as a faulty client would speak it."""
+
+import socket
+
+from momentumd_protos import dtypes, frames
+from momentumd_protos.frames import LANE_PREFIX
+from momentumd_protos.v1.request_pb2 import Op, Reply, Request, Span
+from tests.support.daemons import rpc
+
+
+class RawLane:
+    def __init__(self, offer, lane, host="127.0.0.1"):
+        self.socket = socket.socket(socket.AF_UNIX if lane == "shm" else socket.AF_INET)
+        self.socket.settimeout(20)
+        self.socket.connect("\0" + offer.socket_name if lane == "shm" else (host, offer.tcp_port))
+        self._file = self.socket.makefile("rb")
+
+    @classmethod
+    def opened(cls, address, fd=None):
+        offer = rpc(address, "OfferLanes")
+        lane = cls(offer, "tcp" if fd is None else "shm")
+        assert not lane.open(offer.ticket, fd).HasField("failure")
+        return lane
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._file.close()
+        self.socket.close()
+
+    def open(self, ticket, fd=None):
+        message = LANE_PREFIX.pack(frames.LANE_OPEN, len(ticket)) + ticket
+        socket.send_fds(self.socket, [message], [] if fd is None else [fd])
+        return self.reply()
+
+    def send(self, request, payload=b""):
+        body = request.SerializeToString()
+        self.socket.sendall(LANE_PREFIX.pack(frames.LANE_REQUEST, len(body)) + body + payload)
+
+    def reply(self):
+        while True:
+            kind, size = LANE_PREFIX.unpack(self._file.read(LANE_PREFIX.size))
+            body = self._file.read(size)
+            if kind == frames.LANE_REPLY:
+                return Reply.FromString(body)
+
+
+def object_id(address, name):
+    return rpc(address, "Open", name=name).manifest.id
+
+
+def span(count, **fields):
+    return Span(count=count, dtype=dtypes.NUMBER[dtypes.FLOAT32], **fields)
+
+
+def dense_update(found_id, count, reads=False, **fields):
+    spans = [span(count, **fields)]
+    op = Op(kind=Op.UPDATE, object_id=found_id, writes=spans, reads=spans if reads else [])
+    return Request(ops=[op], payload_bytes=4 * count)
