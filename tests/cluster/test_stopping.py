@@ -1,0 +1,52 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import momentumd as md
+from tests.support import refused, wait_until
+from tests.support.arrays import SUBTRACT, ones
+from tests.support.daemons import has_ended, xla_children
+
+OWNER = """
+import sys
+import momentumd as md
+
+cluster = md.LocalCluster(emulate={"gpu": 1})
+print(cluster.target, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_sigterm_ends_waiting_calls_and_exits_0_having_printed_one_line(daemons, connect):
+    daemon = daemons.standalone()
+    group = connect(daemon.address).parameters("model", {"w": ones(2)}, rule=SUBTRACT)
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(group.pull, newer_than=9, timeout_s=1.5)
+        group.step({"w": ones(2)})
+        daemon.popen.send_signal(signal.SIGTERM)
+        assert daemon.exit_code() == 0
+        assert isinstance(waiting.exception(), md.Unavailable)
+    assert daemon.popen.stdout.read() == b""
+    assert "Traceback" not in daemon.log()
+
+
+def test_local_cluster_and_its_xla_children_die_with_their_parent(daemons, connect):
+    owner = daemons.python(OWNER)
+    connect(owner.read_line()).variable("w", ones(2), device="/gpu:0")
+    (daemon,) = psutil.Process(owner.pid).children()
+    (child,) = xla_children(daemon.pid, "GPU")
+    owner.popen.kill()
+    wait_until(lambda: has_ended(daemon) and has_ended(child))
+
+
+def test_local_cluster_that_cannot_start_says_why():
+    with refused(md.FailedPrecondition, "START_FAILED", match="plenty"):
+        md.LocalCluster(args=["--memory-limit", "plenty"])
+
+
+@pytest.mark.parametrize("options", [{"jobs": {}}, {"jobs": {"ps": 0}}, {"args": "--lanes none"}])
+def test_local_cluster_refuses_senseless_options(options):
+    with refused(md.InvalidArgument):
+        md.LocalCluster(**options)
