@@ -83,13 +83,14 @@ def _place_group(spec: ObjectSpec, devices: list[Candidate]) -> tuple[Shard, ...
     total_bytes = sum(size * cost for _, size, cost, _ in tensors)
     devices = [each for each in devices if each.free_bytes] or devices
     shares = _even_shares(total_bytes, devices)
-    slack_bytes = max((size * cost for _, size, cost, small in tensors if small), default=0)
+    rounding_bytes = len(devices) * max(cost for _, _, cost, _ in tensors)
+    slack_bytes = rounding_bytes + max((size * cost for _, size, cost, small in tensors if small), default=0)
     roomy = all(
         min(share + slack_bytes, total_bytes) <= each.free_bytes for share, each in zip(shares, devices, strict=True)
     )
     if not roomy:  # The fullest go first, so that what they cannot take falls to those that can.
         devices.sort(key=lambda device: device.free_bytes)
-        shares = _even_shares(total_bytes, devices)
+        shares = _even_shares(min(total_bytes + rounding_bytes, sum(each.free_bytes for each in devices)), devices)
     ends = list(accumulate(shares))
     shards: list[Shard] = []
     at = position_bytes = held_bytes = 0
