@@ -62,9 +62,7 @@ def accelerated_cluster():
 def connect():
     """`momentumd.connect` with a shorter timeout. Its clients are closed after the test."""
     with ExitStack() as clients:
-        yield lambda target, **options: clients.enter_context(
-            md.connect(target, **{"timeout_s": 30} | options)
-        )
+        yield lambda target, **options: clients.enter_context(md.connect(target, **{"timeout_s": 30} | options))
 
 
 @pytest.fixture(params=TRANSPORTS)

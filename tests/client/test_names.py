@@ -6,9 +6,7 @@ from tests.support import refused, together
 from tests.support.arrays import SPLIT_ELEMENTS, SUBTRACT, assert_same, ones, ramp
 
 
-def test_of_concurrent_creators_one_wins_and_all_see_its_whole_value(
-    cluster, connect, transport, auto_client, name
-):
+def test_of_concurrent_creators_one_wins_and_all_see_its_whole_value(cluster, connect, transport, auto_client, name):
     clients = [connect(address, transport=transport) for address in cluster.addresses["ps"] * 3]
 
     def create(index):

@@ -54,9 +54,7 @@ def test_python_floats_become_float32(auto_client, name):
     assert_same(auto_client.variable(name, [0.0, 1.0]).read(), ramp(2))
 
 
-@pytest.mark.parametrize(
-    ("value", "reason"), [(ones(4), "SHAPE_MISMATCH"), (ones(3, "float64"), "DTYPE_MISMATCH")]
-)
+@pytest.mark.parametrize(("value", "reason"), [(ones(4), "SHAPE_MISMATCH"), (ones(3, "float64"), "DTYPE_MISMATCH")])
 def test_another_shape_or_dtype_is_refused_and_changes_nothing(client, name, value, reason):
     variable = client.variable(name, ramp(3))
     with refused(md.InvalidArgument, reason):

@@ -91,6 +91,4 @@ def test_shards_that_do_not_cover_the_tensors_exactly_are_refused(manifest, fiel
 )
 def test_impossible_spec_is_refused(kind, bucket, reason):
     with refused(InvalidArgument, reason):
-        decode_spec(
-            pb.ObjectSpec(kind=kind, buckets=[{"dtype": "DT_FLOAT", "tensors": [{"name": "w"}]} | bucket])
-        )
+        decode_spec(pb.ObjectSpec(kind=kind, buckets=[{"dtype": "DT_FLOAT", "tensors": [{"name": "w"}]} | bucket]))

@@ -201,9 +201,7 @@ def scrape(log):
 
 def metric(log, name, **labels):
     """The sum of the samples that have those labels."""
-    return sum(
-        each.value for each in scrape(log) if each.name == name and labels.items() <= each.labels.items()
-    )
+    return sum(each.value for each in scrape(log) if each.name == name and labels.items() <= each.labels.items())
 
 
 def versions_on(address, name):
