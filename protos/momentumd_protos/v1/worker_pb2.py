@@ -27,7 +27,7 @@ from momentumd_protos.v1 import manifest_pb2 as momentumd__protos_dot_v1_dot_man
 from momentumd_protos.v1 import request_pb2 as momentumd__protos_dot_v1_dot_request__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n momentumd_protos/v1/worker.proto\x12\x0cmomentumd.v1\x1a momentumd_protos/v1/config.proto\x1a\"momentumd_protos/v1/manifest.proto\x1a!momentumd_protos/v1/request.proto\"\x06\n\x04\x44one\"\r\n\x0bTaskCommand\"8\n\x07Session\x12-\n\x0b\x63luster_def\x18\x01 \x01(\x0b\x32\x18.momentumd.v1.ClusterDef\">\n\x0cHelloRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x14\n\x0cwant_cluster\x18\x02 \x01(\x08\"\xb4\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nshort_name\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\x12\x10\n\x08\x65mulated\x18\x05 \x01(\x08\x12\x1a\n\x12memory_limit_bytes\x18\x06 \x01(\x04\x12\x19\n\x11memory_used_bytes\x18\x07 \x01(\x04\x12\r\n\x05state\x18\x08 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\t \x01(\t\"\xbb\x01\n\x08TaskInfo\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0f\n\x07release\x18\x05 \x01(\t\x12%\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x14.momentumd.v1.Device\x12)\n\x07\x63luster\x18\x07 \x01(\x0b\x32\x18.momentumd.v1.ClusterDef\"\x16\n\x14GetTaskStatusRequest\"C\n\x07Holding\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\"\xb5\x03\n\nTaskStatus\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.momentumd.v1.TaskInfo\x12\x10\n\x08uptime_s\x18\x02 \x01(\x01\x12\'\n\x08holdings\x18\x03 \x03(\x0b\x32\x15.momentumd.v1.Holding\x12\x38\n\x08requests\x18\x04 \x03(\x0b\x32&.momentumd.v1.TaskStatus.RequestsEntry\x12;\n\nopen_lanes\x18\x05 \x03(\x0b\x32\'.momentumd.v1.TaskStatus.OpenLanesEntry\x12:\n\tfallbacks\x18\x06 \x03(\x0b\x32\'.momentumd.v1.TaskStatus.FallbacksEntry\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0eOpenLanesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"=\n\x05Route\x12&\n\x07session\x18\x01 \x01(\x0b\x32\x15.momentumd.v1.Session\x12\x0c\n\x04task\x18\x02 \x01(\t\"\x97\x01\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12&\n\x07request\x18\x02 \x01(\x0b\x32\x15.momentumd.v1.Request\x12\"\n\x05reply\x18\x03 \x01(\x0b\x32\x13.momentumd.v1.Reply\x12\x10\n\x08go_ahead\x18\x04 \x01(\x08\x12\"\n\x05route\x18\x05 \x01(\x0b\x32\x13.momentumd.v1.Route\"\x13\n\x11OfferLanesRequest\"B\n\tLaneOffer\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\x13\n\x0bsocket_name\x18\x02 \x01(\t\x12\x10\n\x08tcp_port\x18\x03 \x01(\r\"\x8f\x01\n\x08\x46\x61llback\x12\x0c\n\x04lane\x18\x01 \x01(\t\x12-\n\x06reason\x18\x02 \x01(\x0e\x32\x1d.momentumd.v1.Fallback.Reason\"F\n\x06Reason\x12\x0f\n\x0bUNREACHABLE\x10\x00\x12\x0f\n\x0bNOT_OFFERED\x10\x01\x12\r\n\tNO_MEMORY\x10\x02\x12\x0b\n\x07REFUSED\x10\x03\"J\n\x10\x43laimNameRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x08manifest\x18\x02 \x01(\x0b\x32\x16.momentumd.v1.Manifest\"\xab\x01\n\tNameState\x12,\n\x05state\x18\x01 \x01(\x0e\x32\x1d.momentumd.v1.NameState.State\x12(\n\x08manifest\x18\x02 \x01(\x0b\x32\x16.momentumd.v1.Manifest\x12\x0f\n\x07lease_s\x18\x03 \x01(\x01\"5\n\x05State\x12\n\n\x06\x41\x42SENT\x10\x00\x12\t\n\x05READY\x10\x01\x12\x0b\n\x07\x43LAIMED\x10\x02\x12\x08\n\x04\x42USY\x10\x03\"{\n\x05\x43laim\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12*\n\x06\x61\x63tion\x18\x03 \x01(\x0e\x32\x1a.momentumd.v1.Claim.Action\",\n\x06\x41\x63tion\x12\t\n\x05RENEW\x10\x00\x12\n\n\x06\x43OMMIT\x10\x01\x12\x0b\n\x07\x41\x42\x41NDON\x10\x02\"-\n\x11\x44\x65leteNameRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x12\n\x10ListNamesRequest\"6\n\tManifests\x12)\n\tmanifests\x18\x01 \x03(\x0b\x32\x16.momentumd.v1.Manifest2\xcd\x06\n\x06Worker\x12;\n\x05Hello\x12\x1a.momentumd.v1.HelloRequest\x1a\x16.momentumd.v1.TaskInfo\x12M\n\rGetTaskStatus\x12\".momentumd.v1.GetTaskStatusRequest\x1a\x18.momentumd.v1.TaskStatus\x12\x33\n\x07\x45xecute\x12\x13.momentumd.v1.Frame\x1a\x13.momentumd.v1.Frame\x12=\n\rExecuteStream\x12\x13.momentumd.v1.Frame\x1a\x13.momentumd.v1.Frame(\x01\x30\x01\x12\x46\n\nOfferLanes\x12\x1f.momentumd.v1.OfferLanesRequest\x1a\x17.momentumd.v1.LaneOffer\x12<\n\x0eReportFallback\x12\x16.momentumd.v1.Fallback\x1a\x12.momentumd.v1.Done\x12<\n\x0bShutdownTPU\x12\x19.momentumd.v1.TaskCommand\x1a\x12.momentumd.v1.Done\x12>\n\rInitializeTPU\x12\x19.momentumd.v1.TaskCommand\x1a\x12.momentumd.v1.Done\x12\x39\n\x08StopTask\x12\x19.momentumd.v1.TaskCommand\x1a\x12.momentumd.v1.Done\x12\x44\n\tClaimName\x12\x1e.momentumd.v1.ClaimNameRequest\x1a\x17.momentumd.v1.NameState\x12\x35\n\nSettleName\x12\x13.momentumd.v1.Claim\x1a\x12.momentumd.v1.Done\x12\x41\n\nDeleteName\x12\x1f.momentumd.v1.DeleteNameRequest\x1a\x12.momentumd.v1.Done\x12\x44\n\tListNames\x12\x1e.momentumd.v1.ListNamesRequest\x1a\x17.momentumd.v1.Manifestsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n momentumd_protos/v1/worker.proto\x12\x0cmomentumd.v1\x1a momentumd_protos/v1/config.proto\x1a\"momentumd_protos/v1/manifest.proto\x1a!momentumd_protos/v1/request.proto\"\x06\n\x04\x44one\"\r\n\x0bTaskCommand\"8\n\x07Session\x12-\n\x0b\x63luster_def\x18\x01 \x01(\x0b\x32\x18.momentumd.v1.ClusterDef\">\n\x0cHelloRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x14\n\x0cwant_cluster\x18\x02 \x01(\x08\"\xb4\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nshort_name\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\x12\x10\n\x08\x65mulated\x18\x05 \x01(\x08\x12\x1a\n\x12memory_limit_bytes\x18\x06 \x01(\x04\x12\x19\n\x11memory_used_bytes\x18\x07 \x01(\x04\x12\r\n\x05state\x18\x08 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\t \x01(\t\"\xbb\x01\n\x08TaskInfo\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0f\n\x07release\x18\x05 \x01(\t\x12%\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x14.momentumd.v1.Device\x12)\n\x07\x63luster\x18\x07 \x01(\x0b\x32\x18.momentumd.v1.ClusterDef\".\n\x14GetTaskStatusRequest\x12\x16\n\x0ewant_manifests\x18\x01 \x01(\x08\"m\n\x07Holding\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12(\n\x08manifest\x18\x05 \x01(\x0b\x32\x16.momentumd.v1.Manifest\"\xb5\x03\n\nTaskStatus\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.momentumd.v1.TaskInfo\x12\x10\n\x08uptime_s\x18\x02 \x01(\x01\x12\'\n\x08holdings\x18\x03 \x03(\x0b\x32\x15.momentumd.v1.Holding\x12\x38\n\x08requests\x18\x04 \x03(\x0b\x32&.momentumd.v1.TaskStatus.RequestsEntry\x12;\n\nopen_lanes\x18\x05 \x03(\x0b\x32\'.momentumd.v1.TaskStatus.OpenLanesEntry\x12:\n\tfallbacks\x18\x06 \x03(\x0b\x32\'.momentumd.v1.TaskStatus.FallbacksEntry\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0eOpenLanesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"=\n\x05Route\x12&\n\x07session\x18\x01 \x01(\x0b\x32\x15.momentumd.v1.Session\x12\x0c\n\x04task\x18\x02 \x01(\t\"\x97\x01\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12&\n\x07request\x18\x02 \x01(\x0b\x32\x15.momentumd.v1.Request\x12\"\n\x05reply\x18\x03 \x01(\x0b\x32\x13.momentumd.v1.Reply\x12\x10\n\x08go_ahead\x18\x04 \x01(\x08\x12\"\n\x05route\x18\x05 \x01(\x0b\x32\x13.momentumd.v1.Route\"\x13\n\x11OfferLanesRequest\"B\n\tLaneOffer\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\x13\n\x0bsocket_name\x18\x02 \x01(\t\x12\x10\n\x08tcp_port\x18\x03 \x01(\r\"\x8f\x01\n\x08\x46\x61llback\x12\x0c\n\x04lane\x18\x01 \x01(\t\x12-\n\x06reason\x18\x02 \x01(\x0e\x32\x1d.momentumd.v1.Fallback.Reason\"F\n\x06Reason\x12\x0f\n\x0bUNREACHABLE\x10\x00\x12\x0f\n\x0bNOT_OFFERED\x10\x01\x12\r\n\tNO_MEMORY\x10\x02\x12\x0b\n\x07REFUSED\x10\x03\"J\n\x10\x43laimNameRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x08manifest\x18\x02 \x01(\x0b\x32\x16.momentumd.v1.Manifest\"\xab\x01\n\tNameState\x12,\n\x05state\x18\x01 \x01(\x0e\x32\x1d.momentumd.v1.NameState.State\x12(\n\x08manifest\x18\x02 \x01(\x0b\x32\x16.momentumd.v1.Manifest\x12\x0f\n\x07lease_s\x18\x03 \x01(\x01\"5\n\x05State\x12\n\n\x06\x41\x42SENT\x10\x00\x12\t\n\x05READY\x10\x01\x12\x0b\n\x07\x43LAIMED\x10\x02\x12\x08\n\x04\x42USY\x10\x03\"{\n\x05\x43laim\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12*\n\x06\x61\x63tion\x18\x03 \x01(\x0e\x32\x1a.momentumd.v1.Claim.Action\",\n\x06\x41\x63tion\x12\t\n\x05RENEW\x10\x00\x12\n\n\x06\x43OMMIT\x10\x01\x12\x0b\n\x07\x41\x42\x41NDON\x10\x02\"-\n\x11\x44\x65leteNameRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x12\n\x10ListNamesRequest\"6\n\tManifests\x12)\n\tmanifests\x18\x01 \x03(\x0b\x32\x16.momentumd.v1.Manifest2\xcd\x06\n\x06Worker\x12;\n\x05Hello\x12\x1a.momentumd.v1.HelloRequest\x1a\x16.momentumd.v1.TaskInfo\x12M\n\rGetTaskStatus\x12\".momentumd.v1.GetTaskStatusRequest\x1a\x18.momentumd.v1.TaskStatus\x12\x33\n\x07\x45xecute\x12\x13.momentumd.v1.Frame\x1a\x13.momentumd.v1.Frame\x12=\n\rExecuteStream\x12\x13.momentumd.v1.Frame\x1a\x13.momentumd.v1.Frame(\x01\x30\x01\x12\x46\n\nOfferLanes\x12\x1f.momentumd.v1.OfferLanesRequest\x1a\x17.momentumd.v1.LaneOffer\x12<\n\x0eReportFallback\x12\x16.momentumd.v1.Fallback\x1a\x12.momentumd.v1.Done\x12<\n\x0bShutdownTPU\x12\x19.momentumd.v1.TaskCommand\x1a\x12.momentumd.v1.Done\x12>\n\rInitializeTPU\x12\x19.momentumd.v1.TaskCommand\x1a\x12.momentumd.v1.Done\x12\x39\n\x08StopTask\x12\x19.momentumd.v1.TaskCommand\x1a\x12.momentumd.v1.Done\x12\x44\n\tClaimName\x12\x1e.momentumd.v1.ClaimNameRequest\x1a\x17.momentumd.v1.NameState\x12\x35\n\nSettleName\x12\x13.momentumd.v1.Claim\x1a\x12.momentumd.v1.Done\x12\x41\n\nDeleteName\x12\x1f.momentumd.v1.DeleteNameRequest\x1a\x12.momentumd.v1.Done\x12\x44\n\tListNames\x12\x1e.momentumd.v1.ListNamesRequest\x1a\x17.momentumd.v1.Manifestsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -53,45 +53,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TASKINFO']._serialized_start=484
   _globals['_TASKINFO']._serialized_end=671
   _globals['_GETTASKSTATUSREQUEST']._serialized_start=673
-  _globals['_GETTASKSTATUSREQUEST']._serialized_end=695
-  _globals['_HOLDING']._serialized_start=697
-  _globals['_HOLDING']._serialized_end=764
-  _globals['_TASKSTATUS']._serialized_start=767
-  _globals['_TASKSTATUS']._serialized_end=1204
-  _globals['_TASKSTATUS_REQUESTSENTRY']._serialized_start=1057
-  _globals['_TASKSTATUS_REQUESTSENTRY']._serialized_end=1104
-  _globals['_TASKSTATUS_OPENLANESENTRY']._serialized_start=1106
-  _globals['_TASKSTATUS_OPENLANESENTRY']._serialized_end=1154
-  _globals['_TASKSTATUS_FALLBACKSENTRY']._serialized_start=1156
-  _globals['_TASKSTATUS_FALLBACKSENTRY']._serialized_end=1204
-  _globals['_ROUTE']._serialized_start=1206
-  _globals['_ROUTE']._serialized_end=1267
-  _globals['_FRAME']._serialized_start=1270
-  _globals['_FRAME']._serialized_end=1421
-  _globals['_OFFERLANESREQUEST']._serialized_start=1423
-  _globals['_OFFERLANESREQUEST']._serialized_end=1442
-  _globals['_LANEOFFER']._serialized_start=1444
-  _globals['_LANEOFFER']._serialized_end=1510
-  _globals['_FALLBACK']._serialized_start=1513
-  _globals['_FALLBACK']._serialized_end=1656
-  _globals['_FALLBACK_REASON']._serialized_start=1586
-  _globals['_FALLBACK_REASON']._serialized_end=1656
-  _globals['_CLAIMNAMEREQUEST']._serialized_start=1658
-  _globals['_CLAIMNAMEREQUEST']._serialized_end=1732
-  _globals['_NAMESTATE']._serialized_start=1735
-  _globals['_NAMESTATE']._serialized_end=1906
-  _globals['_NAMESTATE_STATE']._serialized_start=1853
-  _globals['_NAMESTATE_STATE']._serialized_end=1906
-  _globals['_CLAIM']._serialized_start=1908
-  _globals['_CLAIM']._serialized_end=2031
-  _globals['_CLAIM_ACTION']._serialized_start=1987
-  _globals['_CLAIM_ACTION']._serialized_end=2031
-  _globals['_DELETENAMEREQUEST']._serialized_start=2033
-  _globals['_DELETENAMEREQUEST']._serialized_end=2078
-  _globals['_LISTNAMESREQUEST']._serialized_start=2080
-  _globals['_LISTNAMESREQUEST']._serialized_end=2098
-  _globals['_MANIFESTS']._serialized_start=2100
-  _globals['_MANIFESTS']._serialized_end=2154
-  _globals['_WORKER']._serialized_start=2157
-  _globals['_WORKER']._serialized_end=3002
+  _globals['_GETTASKSTATUSREQUEST']._serialized_end=719
+  _globals['_HOLDING']._serialized_start=721
+  _globals['_HOLDING']._serialized_end=830
+  _globals['_TASKSTATUS']._serialized_start=833
+  _globals['_TASKSTATUS']._serialized_end=1270
+  _globals['_TASKSTATUS_REQUESTSENTRY']._serialized_start=1123
+  _globals['_TASKSTATUS_REQUESTSENTRY']._serialized_end=1170
+  _globals['_TASKSTATUS_OPENLANESENTRY']._serialized_start=1172
+  _globals['_TASKSTATUS_OPENLANESENTRY']._serialized_end=1220
+  _globals['_TASKSTATUS_FALLBACKSENTRY']._serialized_start=1222
+  _globals['_TASKSTATUS_FALLBACKSENTRY']._serialized_end=1270
+  _globals['_ROUTE']._serialized_start=1272
+  _globals['_ROUTE']._serialized_end=1333
+  _globals['_FRAME']._serialized_start=1336
+  _globals['_FRAME']._serialized_end=1487
+  _globals['_OFFERLANESREQUEST']._serialized_start=1489
+  _globals['_OFFERLANESREQUEST']._serialized_end=1508
+  _globals['_LANEOFFER']._serialized_start=1510
+  _globals['_LANEOFFER']._serialized_end=1576
+  _globals['_FALLBACK']._serialized_start=1579
+  _globals['_FALLBACK']._serialized_end=1722
+  _globals['_FALLBACK_REASON']._serialized_start=1652
+  _globals['_FALLBACK_REASON']._serialized_end=1722
+  _globals['_CLAIMNAMEREQUEST']._serialized_start=1724
+  _globals['_CLAIMNAMEREQUEST']._serialized_end=1798
+  _globals['_NAMESTATE']._serialized_start=1801
+  _globals['_NAMESTATE']._serialized_end=1972
+  _globals['_NAMESTATE_STATE']._serialized_start=1919
+  _globals['_NAMESTATE_STATE']._serialized_end=1972
+  _globals['_CLAIM']._serialized_start=1974
+  _globals['_CLAIM']._serialized_end=2097
+  _globals['_CLAIM_ACTION']._serialized_start=2053
+  _globals['_CLAIM_ACTION']._serialized_end=2097
+  _globals['_DELETENAMEREQUEST']._serialized_start=2099
+  _globals['_DELETENAMEREQUEST']._serialized_end=2144
+  _globals['_LISTNAMESREQUEST']._serialized_start=2146
+  _globals['_LISTNAMESREQUEST']._serialized_end=2164
+  _globals['_MANIFESTS']._serialized_start=2166
+  _globals['_MANIFESTS']._serialized_end=2220
+  _globals['_WORKER']._serialized_start=2223
+  _globals['_WORKER']._serialized_end=3068
 # @@protoc_insertion_point(module_scope)

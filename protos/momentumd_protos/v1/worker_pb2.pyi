@@ -72,20 +72,24 @@ class TaskInfo(_message.Message):
     def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., protocol_version: _Optional[int] = ..., release: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cluster: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ...) -> None: ...
 
 class GetTaskStatusRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("want_manifests",)
+    WANT_MANIFESTS_FIELD_NUMBER: _ClassVar[int]
+    want_manifests: bool
+    def __init__(self, want_manifests: bool = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("id", "name", "version", "bytes")
+    __slots__ = ("id", "name", "version", "bytes", "manifest")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
     bytes: int
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+    manifest: _manifest_pb2.Manifest
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ...) -> None: ...
 
 class TaskStatus(_message.Message):
     __slots__ = ("info", "uptime_s", "holdings", "requests", "open_lanes", "fallbacks")

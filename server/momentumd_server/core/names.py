@@ -49,6 +49,10 @@ class NameTable:
         self._claims[name] = _Claim(proposal, now_s + self.lease_s)
         return Answer.CLAIMED, proposal
 
+    def adopt(self, manifest: Manifest) -> None:
+        if manifest.name not in self.ready and manifest.name not in self._claims and manifest.id not in self.doomed:
+            self.ready[manifest.name] = manifest
+
     def renew(self, name: str, object_id: str, now_s: float) -> None:
         self._claim_of(name, object_id).until_s = now_s + self.lease_s
 

@@ -1,5 +1,6 @@
 """The registrar's calls: it gives out names, and removes the shards of objects that have lost theirs."""
 
+import asyncio
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ from momentumd_server.rpc.peers import Peers
 from momentumd_server.rpc.sessions import Sessions
 
 _SWEEP_TIMEOUT_S = 2.0
+_RECALL_TIMEOUT_S = 1.0
 
 
 class Registrar:
@@ -25,6 +27,7 @@ class Registrar:
         self._names = names
         self._sessions = sessions
         self._peers = peers
+        self._recalling: asyncio.Future[None] | None = None
 
     def handlers(self) -> dict[str, Handler]:
         return {
@@ -42,6 +45,7 @@ class Registrar:
         )
 
     async def _claim(self, request: pb.ClaimNameRequest, _: Deadline) -> pb.NameState:
+        await self._recall()
         proposal = None
         if request.HasField("manifest"):
             proposal = replace(decode_manifest(request.manifest), registrar=self._identity, created_ns=time.time_ns())
@@ -69,12 +73,30 @@ class Registrar:
         return pb.Done()
 
     async def _delete(self, request: pb.DeleteNameRequest, deadline: Deadline) -> pb.Done:
+        await self._recall()
         if manifest := self._names.delete(checked_name(request.name), request.id):
             await self._remove(manifest, deadline)
         return pb.Done()
 
     async def _list(self, request: pb.ListNamesRequest, _: Deadline) -> pb.Manifests:
+        await self._recall()
         return pb.Manifests(manifests=[encode_manifest(each) for _, each in sorted(self._names.ready.items())])
+
+    async def _recall(self) -> None:
+        """Takes back the names that it gave out before a restart, or a new creator would replace trained values."""
+        self._recalling = self._recalling or asyncio.ensure_future(self._ask_tasks_for_names())
+        await asyncio.shield(self._recalling)
+
+    async def _ask_tasks_for_names(self) -> None:
+        asked, brief = pb.GetTaskStatusRequest(want_manifests=True), Deadline(_RECALL_TIMEOUT_S)
+        calls = (self._peers.call_once(peer, "GetTaskStatus", asked, brief) for peer in self._sessions.own_peers())
+        held = [
+            holding for each in await outcomes_of(calls) if not isinstance(each, Error) for holding in each.holdings
+        ]
+        for holding in sorted(held, key=lambda each: -each.manifest.created_ns):
+            # Only an update shows that an object's creation was finished.
+            if holding.version and holding.manifest.registrar == self._identity:
+                self._names.adopt(decode_manifest(holding.manifest))
 
     async def _remove(self, manifest: Manifest, deadline: Deadline) -> None:
         drop = pb.Frame(request=Request(ops=[Op(kind=Op.DROP, object_id=manifest.id)])).SerializeToString()

@@ -68,6 +68,9 @@ class Sessions:
         view = self._own if cluster is None else self._views.get(cluster)
         return list(view.peers.values()) if view else self._unmet(cluster or self._config.cluster)
 
+    def own_peers(self) -> list[Peer]:
+        return list(self._own_peers.values())
+
     def peer_for_key(self, key: str) -> Peer:
         """For the registrar, whose manifests may come from any session."""
         if key in self._own_peers:

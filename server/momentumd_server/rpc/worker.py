@@ -7,6 +7,7 @@ from momentumd._logic.deadline import Deadline
 from momentumd_protos import __version__, frames, wire
 from momentumd_protos.errors import InvalidArgument
 from momentumd_protos.frames import Bytes
+from momentumd_protos.layout_codec import encode_manifest
 from momentumd_protos.v1 import worker_pb2 as pb
 from momentumd_server.config import TaskConfig
 from momentumd_server.monitoring.counters import LANES, Counters
@@ -102,6 +103,7 @@ class Worker:
                 id=each.manifest.id,
                 name=each.manifest.name,
                 version=each.version,
+                manifest=encode_manifest(each.manifest) if request.want_manifests else None,
                 bytes=sum(shard.block.nbytes for shard in each.shards.values()),
             )
             for each in self._runtime.store.holdings.values()
