@@ -75,8 +75,8 @@ class Connection:
         self.fabric = BlockingFabric(self.target, message, transport)
         self.session = Session(self.fabric, message, {}, UpdateNumbers())
 
-    def deadline(self, timeout_s: float | None, cancellable: bool = False) -> Deadline:
-        return Deadline(self.timeout_s if timeout_s is None else checked_timeout(timeout_s), cancellable)
+    def deadline(self, timeout_s: float | None) -> Deadline:
+        return Deadline(self.timeout_s if timeout_s is None else checked_timeout(timeout_s))
 
     async def open(self, deadline: Deadline) -> None:
         try:

@@ -47,7 +47,7 @@ class TableOptions(TypedDict, total=False):
 
 async def _call(connection: Connection, timeout_s: float | None, make_job: Callable[[Deadline], Job[T]]) -> T:
     connection.fabric.check_usable()
-    deadline = connection.deadline(timeout_s, cancellable=True)
+    deadline = connection.deadline(timeout_s)
     running = asyncio.wrap_future(connection.fabric.threads.submit(lambda: run_now(make_job(deadline))))
     try:
         return await asyncio.shield(running)

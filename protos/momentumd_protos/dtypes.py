@@ -1,8 +1,8 @@
 """The element types that momentumd stores, and their numbers in the protocol."""
 
+import functools
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from momentumd_protos.errors import InvalidArgument
@@ -13,13 +13,13 @@ DType: TypeAlias = np.dtype[Any]
 BYTE: DType = np.dtype(np.uint8)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 COMPLEX64: DType = np.dtype(np.complex64)
 COMPLEX128: DType = np.dtype(np.complex128)
 
-BY_NUMBER: dict[int, DType] = {
+BFLOAT16_NUMBER = 14
+_BY_NUMBER: dict[int, DType] = {
     1: FLOAT32,
     2: FLOAT64,
     3: np.dtype(np.int32),
@@ -29,33 +29,60 @@ BY_NUMBER: dict[int, DType] = {
     8: COMPLEX64,
     9: INT64,
     10: np.dtype(np.bool_),
-    14: BFLOAT16,
     18: COMPLEX128,
     19: FLOAT16,
 }
-# The numbers are values of the DataType enum, which this module may not import.
-NUMBER: dict[DType, Any] = {dtype: number for number, dtype in BY_NUMBER.items()}
+_HALF_NUMBERS = frozenset({14, 19})
+_TRAINABLE_NUMBERS = _HALF_NUMBERS | {1, 2, 8, 18}
 
-HALVES = frozenset({FLOAT16, BFLOAT16})
-TRAINABLE = HALVES | {FLOAT32, FLOAT64, COMPLEX64, COMPLEX128}
+
+class _Numbers(dict[DType, Any]):
+    """Each dtype's value in the DataType enum, or zero if it has none."""
+
+    def __missing__(self, dtype: DType) -> int:
+        if dtype.name != "bfloat16":
+            return 0
+        self[dtype] = BFLOAT16_NUMBER
+        return BFLOAT16_NUMBER
+
+
+NUMBER = _Numbers({dtype: number for number, dtype in _BY_NUMBER.items()})
+
+
+@functools.cache
+def bfloat16() -> DType:
+    """Only on demand, because importing ml_dtypes can take over a second."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_half(dtype: DType) -> bool:
+    return NUMBER[dtype] in _HALF_NUMBERS
+
+
+def is_trainable(dtype: DType) -> bool:
+    return NUMBER[dtype] in _TRAINABLE_NUMBERS
 
 
 def from_number(number: int) -> DType:
-    if number not in BY_NUMBER:
+    if number == BFLOAT16_NUMBER:
+        return bfloat16()
+    if number not in _BY_NUMBER:
         raise InvalidArgument(f"dtype number {number} is not one that momentumd stores", "BAD_DTYPE")
-    return BY_NUMBER[number]
+    return _BY_NUMBER[number]
 
 
 def supported(dtype: Any, what: str) -> DType:
     """`dtype` in this machine's byte order, or an error about `what`."""
     try:
-        found: DType = np.dtype(dtype)
+        found: DType = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
     except (TypeError, ValueError):
         raise InvalidArgument(f"{what}: {dtype!r} is not a dtype", "BAD_DTYPE") from None
     if not found.isnative:
         found = found.newbyteorder()
-    if found not in NUMBER:
-        names = ", ".join(sorted(each.name for each in NUMBER))
+    if not NUMBER[found]:
+        names = ", ".join(sorted({"bfloat16", *(each.name for each in NUMBER)}))
         raise InvalidArgument(f"{what} has dtype {found}; momentumd stores {names}", "BAD_DTYPE")
     return found
 

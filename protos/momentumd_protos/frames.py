@@ -15,7 +15,7 @@ from momentumd_protos.v1.worker_pb2 import Frame
 Bytes: TypeAlias = bytes | memoryview
 
 UNARY_BYTES_MAX = 15 << 20  # For the payload, and for the reply's data, of Worker.Execute.
-UNARY_BYTES_BEST = 2 << 20  # Above this a stream is faster.
+UNASKED_BYTES_MAX = 2 << 20  # A payload of up to this size goes with its request; a larger one waits to be asked for.
 CHUNK_BYTES = 1 << 20  # gRPC moves chunks of this size several times faster than one large message.
 
 # Every lane frame starts with its kind and the length of its body.

@@ -98,7 +98,7 @@ class ObjectSpec:
             raise InvalidArgument(f"no {self.kind} can have {bucket.size} elements", "BAD_SHAPE")
         if bucket.rule and self.kind is Kind.VARIABLE:
             raise InvalidArgument("a variable has no rule; make a group instead", "BAD_SPEC")
-        if (bucket.rule or self.kind is Kind.TABLE) and bucket.dtype not in dtypes.TRAINABLE:
+        if (bucket.rule or self.kind is Kind.TABLE) and not dtypes.is_trainable(bucket.dtype):
             what = repr(bucket.tensors[0].name) if self.kind is Kind.GROUP else "the table"
             raise InvalidArgument(f"{what} is {bucket.dtype}, which cannot be trained; use floats", "BAD_DTYPE")
 
@@ -114,7 +114,7 @@ class ObjectSpec:
 
     def stored_dtype(self, bucket: Bucket) -> DType:
         """Rules work on a float32 master copy of half precision, or small updates would round away."""
-        return dtypes.FLOAT32 if bucket.dtype in dtypes.HALVES and self.kind is not Kind.VARIABLE else bucket.dtype
+        return dtypes.FLOAT32 if dtypes.is_half(bucket.dtype) and self.kind is not Kind.VARIABLE else bucket.dtype
 
     def bytes_per_element(self, bucket: Bucket) -> int:
         return self.stored_dtype(bucket).itemsize * bucket.planes

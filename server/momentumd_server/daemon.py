@@ -1,18 +1,17 @@
 """Puts one task together, serves until it is told to stop, and drains."""
 
 import asyncio
-import gc
 import logging
 import os
-import resource
 import secrets
 import signal
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from momentumd_protos.errors import FailedPrecondition
 from momentumd_protos.names import Address
+from momentumd_server import process
 from momentumd_server.config import TaskConfig
 from momentumd_server.core.names import NameTable
 from momentumd_server.devices.inventory import Inventory
@@ -39,7 +38,7 @@ async def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    _raise_descriptor_limit()
+    process.prepare()
     config, limits = settings.config, settings.limits
     task, incarnation, counters = str(config.task), secrets.token_hex(8), Counters()
     async with AsyncExitStack() as cleanup:
@@ -51,7 +50,7 @@ async def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         runtime = Runtime(task, inventory, limits, counters)
         cleanup.callback(setattr, runtime.accelerators, "closing", True)
 
-        lanes = Lanes(runtime, counters)
+        lanes = Lanes(runtime, counters, settings.spin_s)
         cleanup.push_async_callback(lanes.stop)
         lanes.start(settings.lanes, Address(config.listen.host, settings.lane_port))
         if settings.metrics_port is not None:
@@ -73,7 +72,7 @@ async def serve(settings: Settings, announce: Callable[[str], None]) -> None:
 
         async def keep_house() -> None:
             await inventory.host.warm_up()
-            gc.freeze()  # A full collection would otherwise walk all of Numba in the middle of a step.
+            process.settle()
             while True:
                 await asyncio.sleep(_HOUSEKEEPING_S)
                 runtime.staging.trim()
@@ -126,10 +125,3 @@ async def _outlive(parent_pid: int | None, stopping: asyncio.Event) -> None:
             await asyncio.sleep(0.25)
         log.info("the parent process has ended")
         stopping.set()
-
-
-def _raise_descriptor_limit() -> None:
-    """Each lane connection takes up to two descriptors, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

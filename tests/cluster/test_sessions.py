@@ -50,9 +50,9 @@ def test_session_joins_standalone_daemons(daemons, connect):
     assert_same(other.parameters("model").step(grads)["w"], grads["w"])
 
 
-def test_session_must_include_its_master(cluster, connect):
-    with refused(md.InvalidArgument):
-        connect(cluster.target, cluster={"ps": cluster.addresses["ps"][1:]})
+def test_session_may_leave_its_master_out(cluster, connect):
+    client = connect(cluster.target, cluster={"store": cluster.addresses["ps"][1:]})
+    assert [device.name for device in client.list_devices()] == ["/job:store/replica:0/task:0/device:CPU:0"]
 
 
 def test_silent_task_of_a_session_is_named_as_the_session_names_it(half_cluster, connect):

@@ -38,7 +38,7 @@ def flat_input(value: Any, shape: tuple[int, ...], dtype: DType, what: str) -> A
     if array.shape != shape and not (untyped and array.size == 0 and 0 in shape):
         raise InvalidArgument(f"{what} has shape {array.shape}; expected {shape}", "SHAPE_MISMATCH")
     if untyped:
-        like = dtypes.FLOAT32 if dtype == dtypes.BFLOAT16 else dtype
+        like = dtypes.FLOAT32 if dtypes.is_half(dtype) else dtype
         exact = array.dtype.kind in "biu" and dtype.kind in "iu" and (array.astype(dtype) == array).all()
         fits = exact or not array.size or (dtype.kind not in "iu" and np.can_cast(array.dtype, like, "same_kind"))
     else:

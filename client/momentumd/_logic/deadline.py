@@ -16,12 +16,11 @@ def checked_timeout(timeout_s: float) -> float:
 
 
 class Deadline:
-    __slots__ = ("_at_s", "aborts", "cancellable", "cancelled", "timeout_s")
+    __slots__ = ("_at_s", "aborts", "cancelled", "timeout_s")
 
-    def __init__(self, timeout_s: float, cancellable: bool = False) -> None:
+    def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self._at_s = monotonic() + timeout_s
-        self.cancellable = cancellable
         self.cancelled = False
         self.aborts: set[Callable[[], object]] = set()  # Each wakes a thread that is blocked for this call.
 

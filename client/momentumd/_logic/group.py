@@ -158,7 +158,7 @@ class GroupHandle(Handle):
 
 
 def _narrowed(dtype: dtypes.DType) -> dtypes.DType:
-    return dtypes.BFLOAT16 if dtype == dtypes.FLOAT32 else dtype
+    return dtypes.bfloat16() if dtype == dtypes.FLOAT32 else dtype
 
 
 def _plan(

@@ -9,7 +9,8 @@ import numpy as np
 from momentumd_protos.dtypes import BYTE, Array
 
 _PIECE_BYTES = 4 << 20
-_THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1, 8)
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_THREADS = min(CORES, 8)
 
 
 def copy_arrays(memory: Array, placed: Sequence[tuple[int, Array]], *, inward: bool, helpers: Executor) -> None:

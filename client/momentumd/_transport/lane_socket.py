@@ -1,20 +1,25 @@
 """One connection on a lane. It carries one exchange at a time; docs/protocol.md gives the frames."""
 
+import os
 import select
 import socket
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from time import monotonic
 
 from google.protobuf.message import DecodeError
 
 from momentumd._logic.deadline import Deadline
+from momentumd._transport.copying import CORES
 from momentumd_protos import frames, wire
 from momentumd_protos.frames import LANE_PREFIX, Cursor
 from momentumd_protos.v1.request_pb2 import Reply
 
 _READ_AHEAD_BYTES = 4096
 _BURST_BYTES = 8 << 20  # More than a socket's buffer takes at once.
+_SPINNING = threading.Lock()  # Two threads that polled would only fight over the GIL.
 
 OPEN_SOCKETS: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
 
@@ -22,10 +27,12 @@ OPEN_SOCKETS: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
 class LaneSocket:
     """Raises TimeoutError when the deadline passes, and other OSErrors when the connection is unusable."""
 
-    def __init__(self, connected: socket.socket) -> None:
+    def __init__(self, connected: socket.socket, spin_s: float) -> None:
         connected.setblocking(False)
         self._socket = connected
         self._unread = b""
+        self._spin_s = spin_s if CORES > 1 else 0
+        self._last_wait_s = 0.0
         self._readable, self._writable = select.poll(), select.poll()
         self._readable.register(connected, select.POLLIN)
         self._writable.register(connected, select.POLLIN | select.POLLOUT)  # Input now is an early refusal.
@@ -51,7 +58,22 @@ class LaneSocket:
             self._send(Cursor([memoryview(head), *payload]), deadline)
         elif (sent := self._socket.send(head)) < len(head):
             self._send(Cursor([memoryview(head)[sent:]]), deadline)
+        self._await_reply(deadline)
         return self._read_reply(data, deadline)
+
+    def _await_reply(self, deadline: Deadline) -> None:
+        """Polls first if the last reply came soon: waking a sleeping core takes as long as a small request."""
+        sent_s = monotonic()
+        arrived = None
+        if self._last_wait_s < self._spin_s and _SPINNING.acquire(blocking=False):
+            try:
+                while not (arrived := self._readable.poll(0)) and monotonic() - sent_s < self._spin_s:
+                    os.sched_yield()
+            finally:
+                _SPINNING.release()
+        if not arrived:
+            self._wait(self._readable, deadline)
+        self._last_wait_s = monotonic() - sent_s
 
     def _send(self, cursor: Cursor, deadline: Deadline) -> None:
         while True:
@@ -79,8 +101,12 @@ class LaneSocket:
 
     def _read(self, size: int, deadline: Deadline) -> bytes:
         while len(self._unread) < size:
-            self._wait(self._readable, deadline)
-            if not (received := self._socket.recv(_READ_AHEAD_BYTES)):
+            try:
+                received = self._socket.recv(_READ_AHEAD_BYTES)
+            except BlockingIOError:
+                self._wait(self._readable, deadline)
+                continue
+            if not received:
                 raise ConnectionError("it closed the connection")
             self._unread += received
         found, self._unread = self._unread[:size], self._unread[size:]

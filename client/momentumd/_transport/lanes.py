@@ -54,7 +54,7 @@ class Lane:
         offer = self._channel.call("OfferLanes", OfferLanesRequest(), deadline)
         brief = Deadline(min(_DIAL_TIMEOUT_S, max(deadline.remaining_s() / 2, 1e-3)))
         try:
-            connection = LaneSocket(self._dial(offer, brief.timeout_s))
+            connection = LaneSocket(self._dial(offer, brief.timeout_s), offer.spin_s)
         except OSError as error:
             raise LaneUnusable(Fallback.UNREACHABLE, error) from None
         brief.extend()

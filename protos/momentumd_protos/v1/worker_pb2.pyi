@@ -155,14 +155,16 @@ class OfferLanesRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class LaneOffer(_message.Message):
-    __slots__ = ("ticket", "socket_name", "tcp_port")
+    __slots__ = ("ticket", "socket_name", "tcp_port", "spin_s")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SOCKET_NAME_FIELD_NUMBER: _ClassVar[int]
     TCP_PORT_FIELD_NUMBER: _ClassVar[int]
+    SPIN_S_FIELD_NUMBER: _ClassVar[int]
     ticket: bytes
     socket_name: str
     tcp_port: int
-    def __init__(self, ticket: _Optional[bytes] = ..., socket_name: _Optional[str] = ..., tcp_port: _Optional[int] = ...) -> None: ...
+    spin_s: float
+    def __init__(self, ticket: _Optional[bytes] = ..., socket_name: _Optional[str] = ..., tcp_port: _Optional[int] = ..., spin_s: _Optional[float] = ...) -> None: ...
 
 class Fallback(_message.Message):
     __slots__ = ("lane", "reason")

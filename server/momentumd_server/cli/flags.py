@@ -49,6 +49,17 @@ class ServeFlags:
     ] = None
     lanes: Annotated[str, option("--lanes", "The lanes to offer: shm, tcp, both, or none.", "Network")] = "shm,tcp"
     lane_port: Annotated[int, _port("--lane-port", "The TCP lane's port; 0 picks a free one.")] = 0
+    spin: Annotated[
+        float,
+        option(
+            "--spin",
+            "Poll this long for a lane's next message before sleeping.",
+            "Network",
+            min=0,
+            max=0.1,
+            metavar="SECONDS",
+        ),
+    ] = Settings.spin_s
     metrics_port: Annotated[int | None, _port("--metrics-port", "Serve /metrics on this port.")] = None
     allow_peer: Annotated[
         list[str] | None,
@@ -100,6 +111,7 @@ class ServeFlags:
             Emulation(parse_emulate(self.emulate), _bytes("--emulate-memory", self.emulate_memory + unit) or 0),
             self._lanes(),
             self.lane_port,
+            self.spin,
             self.metrics_port,
             frozenset(_allowed_peer(each) for listed in self.allow_peer or () for each in listed.split(",")),
             self.parent_pid,

@@ -7,27 +7,28 @@ import numpy as np
 from momentumd_protos import dtypes
 from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.rules import Rule
+from momentumd_protos.v1.tensor_pb2 import DT_BFLOAT16, DT_COMPLEX64, DT_COMPLEX128, DT_DOUBLE, DT_FLOAT, DT_HALF
 from momentumd_server.devices import kernels
 from momentumd_server.devices.work import RawMomentum, Read, Update, Work, Write
 
-# How kernels see each dtype. A rule treats the two parts of a complex number as two real ones.
-_SEEN_AS: dict[DType, DType] = {
-    dtypes.FLOAT16: np.dtype(np.uint16),
-    dtypes.BFLOAT16: np.dtype(np.int16),
-    dtypes.COMPLEX64: dtypes.FLOAT32,
-    dtypes.COMPLEX128: dtypes.FLOAT64,
+# How kernels see each dtype, by its number. A rule treats the two parts of a complex number as two real ones.
+_SEEN_AS: dict[int, DType] = {
+    DT_HALF: np.dtype(np.uint16),
+    DT_BFLOAT16: np.dtype(np.int16),
+    DT_COMPLEX64: dtypes.FLOAT32,
+    DT_COMPLEX128: dtypes.FLOAT64,
 }
-_EXPONENTS: dict[DType, Array] = {
-    dtypes.FLOAT16: np.array([0x7C00], np.uint16),
-    dtypes.BFLOAT16: np.array([0x7F80], np.uint16),
-    **dict.fromkeys((dtypes.FLOAT32, dtypes.COMPLEX64), np.array([0x7F80 << 16], np.uint32)),
-    **dict.fromkeys((dtypes.FLOAT64, dtypes.COMPLEX128), np.array([0x7FF << 52], np.uint64)),
+_EXPONENTS: dict[int, Array] = {
+    DT_HALF: np.array([0x7C00], np.uint16),
+    DT_BFLOAT16: np.array([0x7F80], np.uint16),
+    **dict.fromkeys((DT_FLOAT, DT_COMPLEX64), np.array([0x7F80 << 16], np.uint32)),
+    **dict.fromkeys((DT_DOUBLE, DT_COMPLEX128), np.array([0x7FF << 52], np.uint64)),
 }
 _ONE_ROW = np.zeros(1, np.int64)
 
 
 def _seen(array: Array) -> Array:
-    seen_as = _SEEN_AS.get(array.dtype)
+    seen_as = _SEEN_AS.get(dtypes.NUMBER[array.dtype])
     return array if seen_as is None else array.view(seen_as)
 
 
@@ -64,7 +65,7 @@ def _raw_momentum(work: RawMomentum) -> None:
     numbers = np.array([work.lr, work.momentum], np.complex128)
     with np.errstate(over="ignore"):
         numbers = (numbers if dtype.kind == "c" else numbers.real).astype(dtype)
-    if dtype in dtypes.HALVES:
+    if dtypes.is_half(dtype):
         var, accum, grad, numbers = _seen(var), _seen(accum), _seen(grad), numbers.astype(np.float32)
     if work.ids is None:
         kernels.raw_momentum(numbers, work.nesterov, var[work.start :], accum[work.start :], grad.size, _ONE_ROW, grad)
@@ -87,7 +88,7 @@ def _move(work: Read | Write) -> None:
 
 
 def all_finite(data: Array) -> bool:
-    exponent = _EXPONENTS[data.dtype]
+    exponent = _EXPONENTS[dtypes.NUMBER[data.dtype]]
     return kernels.all_finite(data.view(exponent.dtype), exponent)
 
 

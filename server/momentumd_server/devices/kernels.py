@@ -25,20 +25,22 @@ f32: Any = np.float32
 
 MOMENTUM, KERAS_MOMENTUM = range(2)
 
+# Kernels allocate nothing, so they need no reference counts, which cost an atomic operation for each row.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 _TILE = 2048  # New values are copied out a tile at a time, while they are in the first-level cache.
 _ROWS_AHEAD = 8  # Rows are asked for this early, since a random row is in no cache.
 
 
 def kernel(function: F) -> F:
     try:
-        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+        return cast(F, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
     except RuntimeError:  # No folder can be written; set NUMBA_CACHE_DIR to keep the kernels.
-        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+        return cast(F, numba.njit(nogil=True, **_OPTIONS)(function))
 
 
 def part(function: F) -> F:
     """A piece of a kernel."""
-    return cast(F, numba.njit(error_model="numpy", forceinline=True)(function))
+    return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
 # Precision

@@ -99,7 +99,7 @@ class Executor:
         return {}
 
     def _allocate(self, call: dict[str, Any]) -> None:
-        device, dtype = self._devices[call["unit"]], dtypes.BY_NUMBER[call["dtype"]]
+        device, dtype = self._devices[call["unit"]], dtypes.from_number(call["dtype"])
         with jax.default_device(device):
             planes = tuple(
                 jnp.zeros(call["size"], dtype, device=device).block_until_ready() for _ in range(call["planes"])
@@ -107,7 +107,7 @@ class Executor:
         self._blocks[call["block"]] = DeviceBlock(device, call["size"], call["width"], planes)
 
     def _perform(self, call: dict[str, Any], window: Array) -> None:
-        data = np.frombuffer(window.data, dtypes.BY_NUMBER[call["dtype"]], call["count"], call["at"])
+        data = np.frombuffer(window.data, dtypes.from_number(call["dtype"]), call["count"], call["at"])
         ids = np.frombuffer(window.data, np.int64, call["rows"], call["ids_at"]) if "rows" in call else None
         blocks = [self._blocks[call[key]] for key in ("block", "accum") if key in call]
         with ExitStack() as held:

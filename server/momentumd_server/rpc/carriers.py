@@ -54,6 +54,14 @@ class Stream:
     def __init__(self, context: Any, stall_s: float) -> None:
         self._context = context
         self._stall_s = stall_s
+        self.idle = False
+
+    async def next_request(self) -> bytes | None:
+        """Between requests a stream holds nothing, and may wait as long as its caller lives."""
+        self.idle = True
+        message = await self._context.read()
+        self.idle = False
+        return None if message is grpc.aio.EOF else message
 
     async def read(self) -> bytes | None:
         """None at the end, which is also how a killed sender looks."""
@@ -99,5 +107,7 @@ class StreamCarrier:
             await self._stream.write(frames.encode_frame(chunk))
 
     async def finish(self, parts: Sequence[memoryview], versions: Sequence[int]) -> None:
-        await self.send(parts)
-        await self._stream.write(_last_frame([], versions))
+        if sum(map(len, parts)) > frames.CHUNK_BYTES:
+            await self.send(parts)
+            parts = []
+        await self._stream.write(_last_frame(parts, versions))

@@ -39,24 +39,36 @@ class Forwarder:
         return await self._peers.call_once(view.peer(route.task), "Execute", message, deadline)
 
     async def _forward_stream(self, stream: Stream, deadline: Deadline) -> None:
-        first = await stream.read() or b""
-        frame, data = frames.decode_frame(first)
-        peer = (await self._sessions.view(frame.route.session, deadline)).peer(frame.route.task)
+        message = await stream.read()
+        route = frames.decode_frame(message or b"")[0].route
+        peer = (await self._sessions.view(route.session, deadline)).peer(route.task)
         if peer.is_self:
-            await self._worker.run_stream(frame, data, stream)
+            await self._worker.run_stream(stream, message)
             return
         call = self._peers.stream(peer, "ExecuteStream")
         try:
-            with suppress(asyncio.InvalidStateError):  # The task has ended the call; reading says why.
-                await call.write(first)
-            while (message := await call.read()) is not grpc.aio.EOF:
-                await stream.write(message)
-                if frames.decode_frame(message)[0].go_ahead:
-                    await self._upload(stream, call, frame.request.payload_bytes - len(data))
+            while message is not None:
+                if not await self._relay(message, stream, call):
+                    raise wire.unreachable(str(peer), "its reply was cut short")
+                message = await stream.next_request()
         except grpc.RpcError as failure:
             raise wire.error_from_rpc(failure, str(peer)) from None
         finally:
             call.cancel()
+
+    async def _relay(self, first: bytes, stream: Stream, call: Any) -> bool:
+        """Passes one exchange on, and says whether it ended with a reply."""
+        asked, data = frames.decode_frame(first)
+        with suppress(asyncio.InvalidStateError):  # The task has ended the call; reading says why.
+            await call.write(first)
+        while (message := await call.read()) is not grpc.aio.EOF:
+            await stream.write(message)
+            frame = frames.decode_frame(message)[0]
+            if frame.HasField("reply"):
+                return True
+            if frame.go_ahead:
+                await self._upload(stream, call, asked.request.payload_bytes - len(data))
+        return False
 
     @staticmethod
     async def _upload(stream: Stream, call: Any, size_bytes: int) -> None:
@@ -64,7 +76,8 @@ class Forwarder:
             while size_bytes > 0 and (message := await stream.read()):
                 size_bytes -= len(frames.decode_frame(message)[1])
                 await call.write(message)
-            await call.done_writing()
+            if size_bytes > 0:
+                await call.done_writing()
 
 
 class MasterFabric:

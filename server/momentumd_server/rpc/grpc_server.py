@@ -32,6 +32,7 @@ class GrpcServer:
         self._limits = limits
         self._default_timeout_s = default_timeout_s
         self._calls = 0
+        self._streams: dict[Stream, asyncio.Task[Any] | None] = {}
         self._server = grpc.aio.server(options=wire.SERVER_OPTIONS)
         self._health = health.aio.HealthServicer()
 
@@ -55,7 +56,17 @@ class GrpcServer:
         await self._health.enter_graceful_shutdown()
 
     async def stop(self, grace_s: float) -> None:
+        for stream, task in self._streams.items():
+            if stream.idle and task:
+                task.cancel()
         await self._server.stop(grace_s)
+
+    async def _serve_stream(self, handler: Handler, context: Any, deadline: Deadline) -> None:
+        self._streams[stream := Stream(context, self._limits.stall_s)] = asyncio.current_task()
+        try:
+            await handler(stream, deadline)
+        finally:
+            del self._streams[stream]
 
     def _method_handler(self, method: wire.Method, handler: Handler) -> Any:
         async def handle(message: Any, context: Any) -> Any:
@@ -63,7 +74,7 @@ class GrpcServer:
             try:
                 deadline = self._admit(context)
                 if method.streams:
-                    return await handler(Stream(context, self._limits.stall_s), deadline)
+                    return await self._serve_stream(handler, context, deadline)
                 if method.request is Frame:
                     return await handler(message, deadline)
                 try:

@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from time import monotonic
 
 from google.protobuf.message import DecodeError
 
@@ -19,6 +20,7 @@ from momentumd_protos.frames import LANE_PREFIX, Cursor
 from momentumd_protos.regions import map_sealed
 from momentumd_protos.v1.request_pb2 import Reply, Request
 from momentumd_server.rpc.carriers import stalled
+from momentumd_server.rpc.spinning import Spinner
 from momentumd_server.runtime.runtime import Runtime
 from momentumd_server.waiting import uninterrupted
 
@@ -33,11 +35,13 @@ _PARTING_S = 2.0
 class LaneConnection:
     reply_bytes_max = math.inf
 
-    def __init__(self, transport: str, connected: socket.socket, runtime: Runtime) -> None:
+    def __init__(self, transport: str, connected: socket.socket, runtime: Runtime, spinner: Spinner) -> None:
         self.transport = transport
         self.region: Array | None = None
         self._socket = connected
         self._runtime = runtime
+        self._spinner = spinner
+        self._last_pause_s = math.inf  # Between the last reply and the request after it.
         self._stall_s = runtime.limits.stall_s
         self._loop = asyncio.get_running_loop()
         self._task = asyncio.current_task()
@@ -115,7 +119,11 @@ class LaneConnection:
 
     async def _next_request(self) -> Request:
         if not self._unread:
+            replied_s = monotonic()
+            if self._last_pause_s < self._spinner.spin_s:
+                self._spinner.expect_request(replied_s)
             await self._read_more(None)
+            self._last_pause_s = monotonic() - replied_s
         try:
             return Request.FromString(await self._read_frame(frames.LANE_REQUEST, wire.MESSAGE_BYTES_MAX))
         except DecodeError:

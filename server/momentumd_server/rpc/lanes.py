@@ -15,6 +15,7 @@ from momentumd_protos.v1.worker_pb2 import LaneOffer
 from momentumd_server.monitoring.counters import Counters
 from momentumd_server.rpc.lane_connection import LaneConnection
 from momentumd_server.rpc.listening import listen
+from momentumd_server.rpc.spinning import Spinner
 from momentumd_server.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -24,10 +25,11 @@ _TICKETS_MAX = 16_384
 
 
 class Lanes:
-    def __init__(self, runtime: Runtime, counters: Counters) -> None:
+    def __init__(self, runtime: Runtime, counters: Counters, spin_s: float) -> None:
         self._runtime = runtime
         self._open = counters.open_lanes
-        self._offer = LaneOffer()
+        self._spinner = Spinner(runtime, spin_s)
+        self._offer = LaneOffer(spin_s=spin_s)
         self._tickets: OrderedDict[bytes, float] = OrderedDict()  # When each ends, soonest first.
         self._accepting: list[asyncio.Task[None]] = []
         self._serving: set[asyncio.Task[None]] = set()
@@ -59,7 +61,9 @@ class Lanes:
         self._tickets[ticket] = time.monotonic() + _TICKET_S
         if len(self._tickets) > _TICKETS_MAX:
             self._tickets.popitem(last=False)
-        return LaneOffer(ticket=ticket, socket_name=self._offer.socket_name, tcp_port=self._offer.tcp_port)
+        offer = LaneOffer(ticket=ticket)
+        offer.MergeFrom(self._offer)
+        return offer
 
     async def _accept(self, lane: str, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -92,7 +96,7 @@ class Lanes:
             admitted = True
             self._open[lane] += 1
 
-        self._connections.add(connection := LaneConnection(lane, connected, self._runtime))
+        self._connections.add(connection := LaneConnection(lane, connected, self._runtime, self._spinner))
         try:
             await connection.serve(admit)
         finally:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from momentumd._logic.deadline import Deadline
 from momentumd_protos import __version__, frames, wire
 from momentumd_protos.errors import InvalidArgument
-from momentumd_protos.frames import Bytes
 from momentumd_protos.layout_codec import encode_manifest
 from momentumd_protos.v1 import worker_pb2 as pb
 from momentumd_server.config import TaskConfig
@@ -48,19 +47,21 @@ class Worker:
             "StopTask": self._stop_task,
         }
 
-    async def run_unary(self, frame: pb.Frame, payload: Bytes) -> bytes:
+    async def run_stream(self, stream: Stream, message: bytes | None) -> None:
+        while message is not None:
+            frame, data = frames.decode_frame(message)
+            await self._runtime.execute(frame.request, StreamCarrier(_transport_of(frame), stream, data))
+            del frame, data, message
+            message = await stream.next_request()
+
+    async def _execute(self, message: bytes, _: Deadline) -> bytes:
+        frame, payload = frames.decode_frame(message)
         carrier = UnaryCarrier(_transport_of(frame), payload)
         await self._runtime.execute(frame.request, carrier)
         return carrier.answer
 
-    async def run_stream(self, frame: pb.Frame, first_data: Bytes, stream: Stream) -> None:
-        await self._runtime.execute(frame.request, StreamCarrier(_transport_of(frame), stream, first_data))
-
-    async def _execute(self, message: bytes, _: Deadline) -> bytes:
-        return await self.run_unary(*frames.decode_frame(message))
-
     async def _execute_stream(self, stream: Stream, _: Deadline) -> None:
-        await self.run_stream(*frames.decode_frame(await stream.read() or b""), stream)
+        await self.run_stream(stream, await stream.read())
 
     async def _hello(self, request: pb.HelloRequest, _: Deadline) -> pb.TaskInfo:
         wire.check_protocol_version(request.protocol_version, "the caller")

@@ -169,13 +169,15 @@ def _accesses(holding: Holding, spans: Iterable[Span], by_rows: bool) -> list[Ac
         shard = holding.shards.get(span.shard)
         if shard is None:
             raise InvalidArgument(f"shard {span.shard} of {holding.manifest} is not on this task", "BAD_REQUEST")
-        dtype = shard.wire_dtypes.get(span.dtype)
-        if dtype is None:
-            sent, held = dtypes.from_number(span.dtype), next(iter(shard.wire_dtypes.values()))
-            raise InvalidArgument(f"{holding.manifest} is {held}, not {sent}", "DTYPE_MISMATCH")
+        dtype = shard.dtype
+        if span.dtype != dtypes.NUMBER[dtype]:
+            dtype = dtypes.from_number(span.dtype)
+            narrowed = span.dtype == dtypes.BFLOAT16_NUMBER and shard.dtype == dtypes.FLOAT32
+            if not narrowed or holding.manifest.spec.kind is Kind.VARIABLE:
+                raise InvalidArgument(f"{holding.manifest} is {shard.dtype}, not {dtype}", "DTYPE_MISMATCH")
         count = span.count
         if by_rows:
-            if holding.manifest.spec.kind is Kind.GROUP or dtype not in dtypes.TRAINABLE:
+            if holding.manifest.spec.kind is Kind.GROUP or not dtypes.is_trainable(dtype):
                 raise InvalidArgument(f"{holding.manifest} ({dtype}) cannot be used by rows", "KIND_MISMATCH")
             accesses.append(Access(span, shard, 0, count, dtype, count * shard.block.width * dtype.itemsize))
         elif (start := span.start) + count <= shard.block.size:
@@ -225,7 +227,7 @@ def _check_raw(step: Step, accum: Holding) -> None:
             raise InvalidArgument(
                 f"the {what} of {var.manifest} is {ours}, but that of {accum.manifest} is {theirs}", reason
             )
-    if dtype not in dtypes.TRAINABLE:
+    if not dtypes.is_trainable(dtype):
         raise InvalidArgument(f"{var.manifest} is {dtype}, which cannot be trained; use floats", "BAD_DTYPE")
     if (raw.lr_imag or raw.momentum_imag) and dtype.kind != "c":
         raise InvalidArgument(f"lr and momentum must be real, as {var.manifest} is", "DTYPE_MISMATCH")

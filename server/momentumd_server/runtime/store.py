@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from momentumd_protos import dtypes
 from momentumd_protos.dtypes import DType
 from momentumd_protos.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from momentumd_protos.layout import Kind, Manifest
@@ -28,7 +27,7 @@ class StoredShard:
     block: Block  # On `device`, or in host memory while that is shut down.
     rule: Rule | None
     rows: int  # Zero if it cannot be addressed by rows.
-    wire_dtypes: dict[int, DType]  # What its elements may travel as, by number.
+    dtype: DType  # As clients see it.
 
 
 class Holding:
@@ -169,11 +168,8 @@ class Store:
             except Error:
                 device.refund(size_bytes)
                 raise
-            wire = [bucket.dtype, dtypes.BFLOAT16] if bucket.rule and bucket.dtype == dtypes.FLOAT32 else [bucket.dtype]
-            wire_dtypes = {dtypes.NUMBER[dtype]: dtype for dtype in wire}
-            holding.shards[index] = StoredShard(
-                index, device, block, bucket.rule, _rows_of(manifest, shard.size), wire_dtypes
-            )
+            rows = _rows_of(manifest, shard.size)
+            holding.shards[index] = StoredShard(index, device, block, bucket.rule, rows, bucket.dtype)
 
 
 def _rows_of(manifest: Manifest, shard_size: int) -> int:

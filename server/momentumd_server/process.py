@@ -1,0 +1,30 @@
+"""Fits this process to being a daemon."""
+
+import ctypes
+import gc
+import resource
+import sys
+from contextlib import suppress
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def prepare() -> None:
+    # Each lane connection takes up to two descriptors, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+    # glibc would hand gRPC's message buffers back to the system, and fault them in again for each message.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+    # Numba loads SciPy's linear algebra if it finds it, which costs 17 MB. No kernel uses it.
+    sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
+
+
+def settle() -> None:
+    """Call it when everything is loaded."""
+    gc.collect()
+    gc.freeze()  # A full collection would otherwise walk all of Numba in the middle of a step.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
