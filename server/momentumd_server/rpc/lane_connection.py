@@ -41,6 +41,9 @@ class LaneConnection:
         self._socket = connected
         self._runtime = runtime
         self._spinner = spinner
+        self._spinning = False
+        self._poll = select.poll()
+        self._poll.register(connected, select.POLLIN)
         self._last_pause_s = math.inf  # Between the last reply and the request after it.
         self._stall_s = runtime.limits.stall_s
         self._loop = asyncio.get_running_loop()
@@ -121,8 +124,13 @@ class LaneConnection:
         if not self._unread:
             replied_s = monotonic()
             if self._last_pause_s < self._spinner.spin_s:
-                self._spinner.expect_request(replied_s)
-            await self._read_more(None)
+                self._watch()
+                self._spinning = True
+                if await self._spinner.becomes_readable(self._poll):
+                    self._read_now(0)
+                self._spinning = False
+            if not self._unread:
+                await self._read_more(None)
             self._last_pause_s = monotonic() - replied_s
         try:
             return Request.FromString(await self._read_frame(frames.LANE_REQUEST, wire.MESSAGE_BYTES_MAX))
@@ -143,6 +151,9 @@ class LaneConnection:
 
     async def _read_more(self, timeout_s: float | None, wanted_bytes: int = 0) -> None:
         await self._wait_readable(timeout_s)
+        self._read_now(wanted_bytes)
+
+    def _read_now(self, wanted_bytes: int) -> None:
         try:
             received = self._socket.recv(max(_READ_AHEAD_BYTES, min(wanted_bytes, _BULK_BYTES)))
         except BlockingIOError:
@@ -210,9 +221,7 @@ class LaneConnection:
         await uninterrupted(self._loop.run_in_executor(self._thread, move_all))
 
     async def _wait_readable(self, timeout_s: float | None) -> None:
-        if not self._watching:
-            self._loop.add_reader(self._socket.fileno(), self._on_readable)
-            self._watching = True
+        self._watch()
         self._readable = self._loop.create_future()
         try:
             await (self._readable if timeout_s is None else self._within(timeout_s, self._readable))
@@ -230,6 +239,8 @@ class LaneConnection:
         if self._readable is not None:
             _resolve(self._readable)
             return
+        if self._spinning:
+            return
         # The request is waiting for something else. If its client has gone, it need wait no longer.
         self._unwatch()
         try:
@@ -238,6 +249,11 @@ class LaneConnection:
             gone = not isinstance(error, BlockingIOError)
         if gone and self._task:
             self._task.cancel()
+
+    def _watch(self) -> None:
+        if not self._watching:
+            self._loop.add_reader(self._socket.fileno(), self._on_readable)
+            self._watching = True
 
     def _unwatch(self) -> None:
         if self._watching:
