@@ -8,6 +8,7 @@ from momentumd._transport.links import Route
 from momentumd.client import Client, Group, Table, Variable, connect
 from momentumd.local import LocalCluster
 from momentumd_protos import __version__
+from momentumd_protos.credentials import TLS
 from momentumd_protos.errors import (
     DataLoss,
     DeadlineExceeded,
@@ -23,6 +24,7 @@ from momentumd_protos.errors import (
 from momentumd_protos.rules import Momentum
 
 __all__ = [
+    "TLS",
     "Buffers",
     "Client",
     "DataLoss",

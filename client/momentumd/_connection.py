@@ -8,6 +8,7 @@ from typing import Any
 from momentumd._logic.deadline import Deadline, checked_timeout
 from momentumd._logic.session import Session, UpdateNumbers, retrying
 from momentumd._transport.blocking import BlockingFabric
+from momentumd._transport.identity import Identity
 from momentumd._transport.links import TRANSPORTS, Route
 from momentumd_protos import wire
 from momentumd_protos.cluster import Cluster
@@ -63,7 +64,7 @@ def find_target(target: str | None, cluster: Cluster | None) -> Address:
 
 
 class Connection:
-    def __init__(self, target: str | None, cluster: Any, timeout_s: float, transport: str) -> None:
+    def __init__(self, target: str | None, cluster: Any, timeout_s: float, transport: str, identity: Identity) -> None:
         if transport not in TRANSPORTS:
             raise InvalidArgument(
                 f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}", "BAD_TRANSPORT"
@@ -72,7 +73,7 @@ class Connection:
         own_cluster = None if cluster is None else Cluster.of(cluster)
         self.target = find_target(target, own_cluster)
         message = worker_pb2.Session(cluster_def=own_cluster.to_proto() if own_cluster else None)
-        self.fabric = BlockingFabric(self.target, message, transport)
+        self.fabric = BlockingFabric(self.target, message, transport, identity)
         self.session = Session(self.fabric, message, {}, UpdateNumbers())
 
     def deadline(self, timeout_s: float | None) -> Deadline:

@@ -5,11 +5,14 @@ on any loop. Cancelling a call stops it at once; an update that was on its way m
 """
 
 import asyncio
+import os
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from momentumd._connection import Connection, Device, device_text
+from momentumd._logic import exporting, restoring
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Job
 from momentumd._logic.group import Values
@@ -19,7 +22,9 @@ from momentumd._logic.table import open_table
 from momentumd._logic.variable import open_variable
 from momentumd._objects import GroupBase, TableBase, VariableBase, apply_momentum
 from momentumd._transport.blocking import run_now
+from momentumd._transport.identity import Identity
 from momentumd._transport.links import Route
+from momentumd_protos.credentials import TLS, FilePath
 from momentumd_protos.dtypes import Array
 from momentumd_protos.rules import Rule
 from momentumd_protos.v1.request_pb2 import Op
@@ -138,6 +143,30 @@ class Client:
     async def delete(self, name: str, *, timeout_s: float | None = None) -> None:
         await _call(self._connection, timeout_s, lambda by: delete_object(self._connection.session, name, by))
 
+    async def save(
+        self, name: str | None = None, *, out: FilePath | None = None, timeout_s: float | None = None
+    ) -> None:
+        link, folder = self._connection, None if out is None else Path(out)
+        await _call(link, timeout_s, lambda by: restoring.save(link.session, name, folder, by))
+
+    async def restore(
+        self,
+        name: str | None = None,
+        *,
+        source: FilePath | None = None,
+        device: Device | str | None = None,
+        timeout_s: float | None = None,
+    ) -> list[str]:
+        link, folder = self._connection, None if source is None else Path(source)
+        return await _call(
+            link, timeout_s, lambda by: restoring.restore(link.session, name, folder, device_text(device), by)
+        )
+
+    async def export(self, name: str, path: FilePath, *, timeout_s: float | None = None) -> None:
+        await _call(
+            self._connection, timeout_s, lambda by: exporting.export(self._connection.session, name, Path(path), by)
+        )
+
     async def variable(
         self,
         name: str,
@@ -236,7 +265,13 @@ class Client:
 
 
 def connect(
-    target: str | None = None, *, cluster: Any = None, timeout_s: float = 60, transport: str = "auto"
+    target: str | None = None,
+    *,
+    cluster: Any = None,
+    timeout_s: float = 60,
+    token: str | os.PathLike[str] | None = None,
+    tls: TLS | None = None,
+    transport: str = "auto",
 ) -> Client:
     """Use it as `await connect(…)` or as `async with connect(…)`."""
-    return Client(Connection(target, cluster, timeout_s, transport))
+    return Client(Connection(target, cluster, timeout_s, transport, Identity(token, tls)))

@@ -1,10 +1,13 @@
 """The blocking client."""
 
+import os
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any, Self
 
 from momentumd._connection import Connection, Device, device_text
+from momentumd._logic import exporting, restoring
 from momentumd._logic.group import Values
 from momentumd._logic.group_opening import open_group
 from momentumd._logic.handle import delete_object
@@ -12,7 +15,9 @@ from momentumd._logic.table import open_table
 from momentumd._logic.variable import open_variable
 from momentumd._objects import GroupBase, TableBase, VariableBase, apply_momentum
 from momentumd._transport.blocking import run_now
+from momentumd._transport.identity import Identity
 from momentumd._transport.links import Route
+from momentumd_protos.credentials import TLS, FilePath
 from momentumd_protos.dtypes import Array
 from momentumd_protos.rules import Rule
 from momentumd_protos.v1.request_pb2 import Op
@@ -139,6 +144,31 @@ class Client:
         """Removes a variable, group or table."""
         run_now(delete_object(self._connection.session, name, self._connection.deadline(timeout_s)))
 
+    def save(self, name: str | None = None, *, out: FilePath | None = None, timeout_s: float | None = None) -> None:
+        """Takes a snapshot on every task. With a name it is kept as a backup, which `out` also copies to a folder."""
+        folder = None if out is None else Path(out)
+        run_now(restoring.save(self._connection.session, name, folder, self._connection.deadline(timeout_s)))
+
+    def restore(
+        self,
+        name: str | None = None,
+        *,
+        source: FilePath | None = None,
+        device: Device | str | None = None,
+        timeout_s: float | None = None,
+    ) -> list[str]:
+        """Rolls objects back to a backup, or to a copy of one in the folder `source`, and gives their names.
+
+        Objects that are not in the backup are left alone. Updates from a client of a restored object are refused
+        until it has read the restored values.
+        """
+        link, folder = self._connection, None if source is None else Path(source)
+        return run_now(restoring.restore(link.session, name, folder, device_text(device), link.deadline(timeout_s)))
+
+    def export(self, name: str, path: FilePath, *, timeout_s: float | None = None) -> None:
+        """Writes the values of a group, table or variable to one safetensors file."""
+        run_now(exporting.export(self._connection.session, name, Path(path), self._connection.deadline(timeout_s)))
+
     def variable(
         self,
         name: str,
@@ -256,14 +286,21 @@ class Client:
 
 
 def connect(
-    target: str | None = None, *, cluster: Any = None, timeout_s: float = 60, transport: str = "auto"
+    target: str | None = None,
+    *,
+    cluster: Any = None,
+    timeout_s: float = 60,
+    token: str | os.PathLike[str] | None = None,
+    tls: TLS | None = None,
+    transport: str = "auto",
 ) -> Client:
     """Connects to any task of a cluster, waiting for it to start if need be.
 
     `target` is `host:port`; without it, `MOMENTUMD_TARGET` and then `TF_CONFIG` are read. `cluster` is this
     session's own ClusterDef. `timeout_s` bounds each call, retries included, but not a transfer that is making
-    progress. `transport` is "auto", or one of "shm", "tcp", "grpc" and "master" to insist on it.
+    progress. `transport` is "auto", or one of "shm", "tcp", "grpc" and "master" to insist on it. `token` is the
+    token itself, or the `Path` of its file, which is read again when it is renewed.
     """
-    connection = Connection(target, cluster, timeout_s, transport)
+    connection = Connection(target, cluster, timeout_s, transport, Identity(token, tls))
     run_now(connection.open(connection.deadline(None)))
     return Client(connection)

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import IO, Self
 
 from momentumd_protos.errors import FailedPrecondition, InvalidArgument
@@ -20,14 +21,16 @@ _START_TIMEOUT_S = 120.0
 _STOP_TIMEOUT_S = 30.0
 # They would give every daemon the same identity or port.
 _NOT_INHERITED = {
-    f"MOMENTUMD_{flag}" for flag in ("SERVER_DEF", "CLUSTER", "JOB", "TASK", "LISTEN", "METRICS_PORT", "LANE_PORT")
+    f"MOMENTUMD_{flag}"
+    for flag in ("SERVER_DEF", "CLUSTER", "JOB", "TASK", "LISTEN", "METRICS_PORT", "LANE_PORT", "STATE_DIR")
 }
 
 
 class LocalCluster:
     """Daemons as child processes on free loopback ports. They end when it is closed, or when this process dies.
 
-    `jobs` gives each job's number of tasks. `emulate={"gpu": 1, "tpu": 2}` is for each task. `args` are more flags
+    `jobs` gives each job's number of tasks. `emulate={"gpu": 1, "tpu": 2}` is for each task. Each keeps its
+    state in a folder of its own under `state_dir`. `args` are more flags
     for `momentumd serve`. Their logs are kept for `log()`, unless `show_logs` sends them to standard error.
     """
 
@@ -36,6 +39,7 @@ class LocalCluster:
         jobs: Mapping[str, int] | None = None,
         *,
         emulate: Mapping[str, int] | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
         args: Sequence[str | os.PathLike[str]] = (),
         show_logs: bool = False,
     ) -> None:
@@ -50,6 +54,7 @@ class LocalCluster:
         if emulate:
             self._flags += ["--emulate", ",".join(f"{kind}={count}" for kind, count in emulate.items())]
         self._flags += map(str, args)
+        self._state_dir = None if state_dir is None else Path(state_dir).absolute()
         self._processes: dict[TaskName, subprocess.Popen[bytes]] = {}
         resources = ExitStack()
         self._finalizer = weakref.finalize(self, _end, self._processes, resources, os.getpid())
@@ -108,8 +113,9 @@ class LocalCluster:
         environment = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
         for task in tasks:
             config = {"cluster": self.addresses, "task": {"type": task.job, "index": task.index}}
+            state = ["--state-dir", str(self._state_dir / f"{task.job}-{task.index}")] if self._state_dir else []
             self._processes[task] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "momentumd_server", "serve", *self._flags],
+                [sys.executable, "-P", "-m", "momentumd_server", "serve", *self._flags, *state],
                 env=environment | {"TF_CONFIG": json.dumps(config)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

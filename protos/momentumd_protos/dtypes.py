@@ -54,7 +54,8 @@ def bfloat16() -> DType:
     """Only on demand, because importing ml_dtypes can take over a second."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_half(dtype: DType) -> bool:

@@ -112,6 +112,11 @@ class ObjectSpec:
         """Elements in a row, the unit of sparse reads and updates."""
         return 1 if self.kind is Kind.GROUP else math.prod(self.shape[1:])
 
+    def has_tensors_of(self, other: "ObjectSpec") -> bool:
+        """Whether they differ at most in their rules."""
+        ours, theirs = ([(bucket.dtype, bucket.tensors) for bucket in spec.buckets] for spec in (self, other))
+        return self.kind is other.kind and ours == theirs
+
     def stored_dtype(self, bucket: Bucket) -> DType:
         """Rules work on a float32 master copy of half precision, or small updates would round away."""
         return dtypes.FLOAT32 if dtypes.is_half(bucket.dtype) and self.kind is not Kind.VARIABLE else bucket.dtype
@@ -143,6 +148,7 @@ class Manifest:
     shards: tuple[Shard, ...]  # They cover every bucket exactly once, in order.
     registrar: str = ""
     created_ns: int = 0
+    restored: bool = False
 
     def __post_init__(self) -> None:
         checked_name(self.name)

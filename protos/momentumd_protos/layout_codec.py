@@ -1,5 +1,7 @@
 """Rules, specs and manifests to and from their messages. Decoding checks them."""
 
+from collections.abc import Iterable
+
 from momentumd_protos import dtypes
 from momentumd_protos.errors import InvalidArgument
 from momentumd_protos.layout import Bucket, Kind, Manifest, ObjectSpec, Shard, TensorSpec
@@ -71,12 +73,24 @@ def encode_manifest(manifest: Manifest) -> pb.Manifest:
         shards=[pb.Shard(**vars(shard)) for shard in manifest.shards],
         registrar=manifest.registrar,
         created_ns=manifest.created_ns,
+        restored=manifest.restored,
+    )
+
+
+def decode_shards(messages: Iterable[pb.Shard]) -> tuple[Shard, ...]:
+    return tuple(
+        Shard(each.task, each.device_type, each.device_index, each.bucket, each.start, each.size) for each in messages
     )
 
 
 def decode_manifest(message: pb.Manifest) -> Manifest:
-    shards = tuple(
-        Shard(each.task, each.device_type, each.device_index, each.bucket, each.start, each.size)
-        for each in message.shards
+    shards = decode_shards(message.shards)
+    return Manifest(
+        message.id,
+        message.name,
+        decode_spec(message.spec),
+        shards,
+        message.registrar,
+        message.created_ns,
+        message.restored,
     )
-    return Manifest(message.id, message.name, decode_spec(message.spec), shards, message.registrar, message.created_ns)

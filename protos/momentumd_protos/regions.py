@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,12 @@ def map_sealed(fd: int) -> Array:
     except (OSError, ValueError, OverflowError) as error:
         raise InvalidArgument(f"the shared memory cannot be mapped: {error}", "BAD_REGION") from None
     raise InvalidArgument("shared memory must be a memfd that is sealed against shrinking", "BAD_REGION")
+
+
+def forget_pages(memory: Array) -> None:
+    """Takes a mapped region's pages out of this process's resident memory. Their contents stay."""
+    base: Any = memory.base
+    getattr(base, "obj", base).madvise(mmap.MADV_DONTNEED)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ PROTOCOL_VERSION = 1
 PROTOCOL_VERSION_OLDEST = 1  # The oldest peer that this release works with.
 
 MESSAGE_BYTES_MAX = 16 << 20
+_SIGNS_OF_TLS = ("handshake", "socket closed", "reset by peer", "end of tcp stream", "certificate", "broken pipe")
 REASON_KEY = "momentumd-reason"
 TASK_KEY = "momentumd-task"
 
@@ -95,7 +96,10 @@ def error_from_rpc(failure: Any, peer: str) -> Error:
         return FailedPrecondition(f"{peer} is not a momentumd daemon, or is an older one", "NOT_A_DAEMON")
     # A connection that breaks during a call shows as any of these.
     if code.name in ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN"):
-        return unreachable(peer, details.rpartition("last error: ")[2].removeprefix("UNKNOWN: "))
+        cause = details.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")
+        if "last error" in details and any(sign in cause.lower() for sign in _SIGNS_OF_TLS):
+            cause += " (check that both ends use TLS or neither does, and the certificates)"
+        return unreachable(peer, cause)
     return error_for(code.name, f"{peer}: {details}")
 
 

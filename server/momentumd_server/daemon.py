@@ -1,6 +1,7 @@
 """Puts one task together, serves until it is told to stop, and drains."""
 
 import asyncio
+import enum
 import logging
 import os
 import secrets
@@ -15,7 +16,10 @@ from momentumd_server import process
 from momentumd_server.config import TaskConfig
 from momentumd_server.core.names import NameTable
 from momentumd_server.devices.inventory import Inventory
+from momentumd_server.durability.directory import StateDirectory
+from momentumd_server.durability.keeper import DiskKeeper
 from momentumd_server.monitoring.counters import Counters
+from momentumd_server.rpc.backups import ClusterBackups, TaskBackups
 from momentumd_server.rpc.forwarding import Forwarder
 from momentumd_server.rpc.grpc_server import GrpcServer
 from momentumd_server.rpc.lanes import Lanes
@@ -32,66 +36,128 @@ from momentumd_server.settings import Settings
 log = logging.getLogger(__name__)
 
 _HOUSEKEEPING_S = 1.0
+_WATCH_S = 0.5
 
 
-async def serve(settings: Settings, announce: Callable[[str], None]) -> None:
-    stopping = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    process.prepare()
-    config, limits = settings.config, settings.limits
-    task, incarnation, counters = str(config.task), secrets.token_hex(8), Counters()
+class Ending(enum.Enum):
+    STOPPED = enum.auto()
+    UNSAVED = enum.auto()  # Its last updates could not be written.
+    RELOAD = enum.auto()  # An accelerator crashed, and what it held must come back from the disk.
+
+
+async def serve(settings: Settings, announce: Callable[[str], None]) -> Ending:
     async with AsyncExitStack() as cleanup:
-        for listener in listen(config.listen, "gRPC"):  # gRPC does not say why it cannot bind.
+        daemon = Daemon(settings, cleanup)
+        await daemon.start()
+        announce(f"{daemon.config.task} serving on {daemon.config.listen}")
+        return await daemon.run()
+
+
+class Daemon:
+    def __init__(self, settings: Settings, cleanup: AsyncExitStack) -> None:
+        self.config = settings.config
+        self._settings = settings
+        self._cleanup = cleanup
+        self._task = str(settings.config.task)
+        self._counters = Counters()
+        self._names = NameTable(settings.limits.lease_s, settings.limits.names)
+        self._keeper: DiskKeeper | None = None
+        self._stopping = asyncio.Event()
+        self._ending = Ending.STOPPED
+
+    async def start(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, Ending.STOPPED)
+        process.prepare()
+        for listener in listen(self.config.listen, "gRPC"):  # gRPC does not say why it cannot bind.
             listener.close()
-        inventory = Inventory(config.task, config.devices, limits.memory_bytes, config.cpu_threads)
-        cleanup.push_async_callback(inventory.close)
-        await inventory.start_accelerators(settings.emulation)
-        runtime = Runtime(task, inventory, limits, counters)
-        cleanup.callback(setattr, runtime.accelerators, "closing", True)
+        await self._load_state()
+        await self._open_doors()
+        log.info("devices: %s", ", ".join(map(str, self._runtime.store.inventory.devices)))
 
-        lanes = Lanes(runtime, counters, settings.spin_s)
-        cleanup.push_async_callback(lanes.stop)
-        lanes.start(settings.lanes, Address(config.listen.host, settings.lane_port))
-        if settings.metrics_port is not None:
-            _serve_metrics(Address(config.listen.host, settings.metrics_port), runtime, counters)
-        server = GrpcServer(task, limits, config.operation_timeout_s or DEFAULT_TIMEOUT_S)
-        config = _bound(config, server)
-
-        peers = Peers()
-        cleanup.push_async_callback(peers.close)
-        sessions = Sessions(config, incarnation, peers, settings.allowed_peers, limits.sessions)
-        identity = f"{task}@{config.cluster.tasks[config.task]}"
-        registrar = Registrar(identity, NameTable(limits.lease_s, limits.names), sessions, peers)
-        worker = Worker(config, incarnation, runtime, lanes, counters, stopping.set)
-        peers.local = worker.handlers() | registrar.handlers()
-        master = Master(config, sessions, peers).handlers()
-        forwarding = Forwarder(sessions, peers, worker).handlers()
-        await server.start({**peers.local, **master, **forwarding, **tensor_handlers(sessions, peers, master)})
-        cleanup.push_async_callback(server.stop, 1.0)
-
-        async def keep_house() -> None:
-            await inventory.host.warm_up()
-            process.settle()
-            while True:
-                await asyncio.sleep(_HOUSEKEEPING_S)
-                runtime.staging.trim()
-                await registrar.sweep()
-                await peers.close_idle()
-
-        chores = [asyncio.create_task(keep_house()), asyncio.create_task(_outlive(settings.parent_pid, stopping))]
-        log.info("devices: %s", ", ".join(map(str, inventory.devices)))
-        announce(f"{task} serving on {config.listen}")
-        await stopping.wait()
-
+    async def run(self) -> Ending:
+        jobs = [self._keep_house(), self._watch_surroundings(), *([self._keeper.run()] if self._keeper else [])]
+        chores = [asyncio.create_task(job) for job in jobs]
+        for chore in chores:
+            chore.add_done_callback(_report_failure)
+        await self._stopping.wait()
         log.info("stopping")
+        await self._server.announce_stop()
+        drain_s = self._settings.limits.drain_s
+        try:
+            await asyncio.wait_for(self._runtime.drain(), drain_s)
+        except TimeoutError:
+            log.warning("%d requests did not finish in %g s", self._runtime.running, drain_s)
         for chore in chores:
             chore.cancel()
-        await server.announce_stop()
-        try:
-            await asyncio.wait_for(runtime.drain(), limits.drain_s)
-        except TimeoutError:
-            log.warning("%d requests did not finish in %g s", runtime.running, limits.drain_s)
+        if self._keeper and not await self._keeper.close() and self._ending is Ending.STOPPED:
+            return Ending.UNSAVED
+        return self._ending
+
+    def _stop(self, ending: Ending) -> None:
+        if ending is Ending.STOPPED or not self._stopping.is_set():
+            self._ending = ending
+        self._stopping.set()
+
+    async def _load_state(self) -> None:
+        settings, config = self._settings, self.config
+        directory = StateDirectory(settings.durability.folder, self._task) if settings.durability else None
+        inventory = Inventory(config.task, config.devices, settings.limits.memory_bytes, config.cpu_threads)
+        self._cleanup.push_async_callback(inventory.close)
+        self._warming = asyncio.create_task(inventory.host.warm_up())
+        await inventory.start_accelerators(settings.emulation, directory.released_tpus() if directory else ())
+        self._runtime = runtime = Runtime(self._task, inventory, settings.limits, self._counters)
+        self._cleanup.callback(setattr, runtime.accelerators, "closing", True)
+        if settings.durability and directory:
+            self._keeper = await DiskKeeper.open(settings.durability, directory, runtime, self._names)
+            runtime.accelerators.on_crash = lambda: self._stop(Ending.RELOAD)
+            self._counters.reset()  # Replayed requests are not traffic.
+
+    async def _open_doors(self) -> None:
+        settings, runtime, counters, host = self._settings, self._runtime, self._counters, self.config.listen.host
+        lanes = Lanes(runtime, counters, settings.spin_s)
+        self._cleanup.push_async_callback(lanes.stop)
+        lanes.start(settings.lanes, Address(host, settings.lane_port))
+        if settings.metrics_port is not None:
+            _serve_metrics(Address(host, settings.metrics_port), runtime, counters, self._keeper)
+        timeout_s = self.config.operation_timeout_s or DEFAULT_TIMEOUT_S
+        self._server = GrpcServer(self._task, settings.limits, timeout_s, settings.security)
+        self.config = config = _bound(self.config, self._server)
+
+        self._peers = peers = Peers(settings.security)
+        self._cleanup.push_async_callback(peers.close)
+        incarnation, identity = secrets.token_hex(8), f"{self._task}@{config.cluster.tasks[config.task]}"
+        sessions = Sessions(config, incarnation, peers, settings.allowed_peers, settings.limits.sessions)
+        self._registrar = Registrar(identity, self._names, sessions, peers, self._keeper)
+        worker = Worker(config, incarnation, runtime, lanes, counters, lambda: self._stop(Ending.STOPPED))
+        peers.local = worker.handlers() | self._registrar.handlers() | TaskBackups(self._task, self._keeper).handlers()
+        master = Master(config, sessions, peers).handlers() | ClusterBackups(sessions, peers).handlers()
+        master |= Forwarder(sessions, peers, worker).handlers() | tensor_handlers(sessions, peers, dict(master))
+        await self._server.start({**peers.local, **master})
+        self._cleanup.push_async_callback(self._server.stop, 1.0)
+
+    async def _keep_house(self) -> None:
+        await self._warming
+        process.settle()
+        while True:
+            await asyncio.sleep(_HOUSEKEEPING_S)
+            self._runtime.staging.trim()
+            await self._registrar.sweep()
+            await self._peers.close_idle()
+
+    async def _watch_surroundings(self) -> None:
+        """The credentials, and the parent process."""
+        parent_pid = self._settings.parent_pid
+        while not parent_pid or os.getppid() == parent_pid:
+            await asyncio.sleep(_WATCH_S)
+            self._settings.security.refresh()
+        log.info("the parent process has ended")
+        self._stop(Ending.STOPPED)
+
+
+def _report_failure(chore: "asyncio.Task[None]") -> None:
+    if not chore.cancelled() and (error := chore.exception()):
+        log.error("a background job has failed", exc_info=error)
 
 
 def _bound(config: TaskConfig, server: GrpcServer) -> TaskConfig:
@@ -107,21 +173,15 @@ def _bound(config: TaskConfig, server: GrpcServer) -> TaskConfig:
     return replace(config, listen=Address(config.listen.host, port), cluster=cluster)
 
 
-def _serve_metrics(address: Address, runtime: Runtime, counters: Counters) -> None:
+def _serve_metrics(address: Address, runtime: Runtime, counters: Counters, keeper: DiskKeeper | None) -> None:
     from prometheus_client import start_http_server
 
+    from momentumd_server.monitoring.disk_metrics import DiskCollector
     from momentumd_server.monitoring.metrics import make_registry
 
+    registry = make_registry(runtime, counters, *([DiskCollector(keeper)] if keeper else []))
     try:
-        server, _ = start_http_server(address.port, address.host, make_registry(runtime, counters))
+        server, _ = start_http_server(address.port, address.host, registry)
     except OSError as error:
         raise FailedPrecondition(f"cannot listen on {address} for metrics: {error.strerror}", "CANNOT_LISTEN") from None
     log.info("metrics on http://%s/metrics", Address(address.host, server.server_port))
-
-
-async def _outlive(parent_pid: int | None, stopping: asyncio.Event) -> None:
-    if parent_pid:
-        while os.getppid() == parent_pid:
-            await asyncio.sleep(0.25)
-        log.info("the parent process has ended")
-        stopping.set()

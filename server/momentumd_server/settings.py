@@ -4,13 +4,17 @@ from dataclasses import dataclass, field
 
 from momentumd_server.config import TaskConfig
 from momentumd_server.config.limits import Limits
+from momentumd_server.config.security import Security
 from momentumd_server.devices.inventory import Emulation
+from momentumd_server.durability.options import Durability
 
 
 @dataclass(frozen=True)
 class Settings:
     config: TaskConfig
     limits: Limits
+    security: Security
+    durability: Durability | None
     emulation: Emulation = field(default_factory=Emulation)
     lanes: frozenset[str] = frozenset({"shm", "tcp"})
     lane_port: int = 0

@@ -32,12 +32,16 @@ class Values(dict[str, Array]):
 
 class GroupHandle(Handle):
     def __init__(self, session: Session, manifest: Manifest, bfloat16_wire: bool = False) -> None:
-        super().__init__(session, manifest)
         self.layout = GroupLayout(manifest.spec)
         self.version = 0
         self._places = self.layout.places
         self._labels = {name: f"the gradient for {name!r}" for name in self._places}
         self._bfloat16_wire = bfloat16_wire
+        super().__init__(session, manifest)
+
+    def bind(self, manifest: Manifest) -> None:
+        super().bind(manifest)
+        self._pulled_since_restore = False
         self._checks_finite = len(self.seen) > 1 and not manifest.spec.allow_nonfinite
         self._plan = functools.lru_cache(_PLANS_KEPT)(functools.partial(_plan, manifest, self.layout))
 
@@ -69,12 +73,24 @@ class GroupHandle(Handle):
         if out is None:
             out = self.layout.views(np.empty(self.layout.bucket_at[-1], dtypes.BYTE))
         outs, indirect = self._flat_outs(out, narrow=self._bfloat16_wire and grads is not None)
-        version = await self._exchange(flats, outs, region, lr, newer_than, deadline, update)
+        if flats is None:
+            version = await self.reading(lambda: self._pull(outs, region, newer_than, deadline))
+        else:
+            version = await self._exchange(flats, outs, region, lr, None, deadline, update)
         for name in indirect:
             out[name][...] = outs[name].reshape(self._places[name].shape)
         values = Values({name: out[name] for name in self._places})
         values.version = self.version = version
         return values
+
+    async def _pull(
+        self, outs: Mapping[str, Array], region: Region | None, newer_than: int | None, deadline: Deadline
+    ) -> int:
+        # Restored values are news, though their version is lower.
+        is_news = self.successor is self.manifest and not self._pulled_since_restore
+        version = await self._exchange(None, outs, region, None, None if is_news else newer_than, deadline, None)
+        self._pulled_since_restore = True
+        return version
 
     async def _exchange(
         self,
@@ -93,7 +109,7 @@ class GroupHandle(Handle):
             exchange = plan.exchange(grads or _NOTHING, outs or _NOTHING)
             exchange.region = region
             op = exchange.request.ops[0]
-            op.seen_version = self.seen[plan.task]
+            op.seen_stamp, op.seen_version = self.seen[plan.task]
             if lr is not None:
                 op.lr = checked_rate(lr, "lr")
             if newer_than is not None and newer_than >= 0:

@@ -3,17 +3,19 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from momentumd._logic.deadline import Deadline
-from momentumd._logic.fabric import Exchange
+from momentumd._logic.fabric import Exchange, Job
 from momentumd._logic.session import Session
-from momentumd_protos.errors import DeadlineExceeded, Error, InvalidArgument, NotFound
+from momentumd_protos.errors import DataLoss, DeadlineExceeded, Error, FailedPrecondition, InvalidArgument, NotFound
 from momentumd_protos.layout import Kind, Manifest, ObjectSpec, checked_name
 from momentumd_protos.layout_codec import decode_manifest, encode_manifest, encode_spec
 from momentumd_protos.v1.master_pb2 import DeleteRequest, OpenRequest, SettleRequest
 from momentumd_protos.v1.request_pb2 import Op, Reply, UpdateId
 from momentumd_protos.v1.worker_pb2 import Claim, NameState
+
+T = TypeVar("T")
 
 _LOAD_BYTES = 32 << 20  # Nobody sees an object until it is whole, so it can go up in pieces of a bounded size.
 _BUSY_PAUSE_S = 0.02
@@ -26,25 +28,69 @@ Loader: TypeAlias = Callable[[Manifest, Exchange, Op, int, int, int], None]
 class Handle:
     def __init__(self, session: Session, manifest: Manifest) -> None:
         self.session = session
+        self.successor: Manifest | None = None  # What a restore has put in the object's place.
+        self.bind(manifest)
+
+    def bind(self, manifest: Manifest) -> None:
+        self.devices = [self.session.device_name(shard) for shard in manifest.shards]
+        # The newest stamp and version from each task. They never fall.
+        self.seen = dict.fromkeys(manifest.shards_by_task, (0, 0))
         self.manifest = manifest
-        self.devices = [session.device_name(shard) for shard in manifest.shards]
-        self.seen = dict.fromkeys(manifest.shards_by_task, 0)  # The newest version from each task; it never falls.
 
     def new_op(self, task: str, kind: Op.Kind, update: UpdateId | None = None) -> tuple[Exchange, Op]:
-        exchange = Exchange(task)
+        exchange, (stamp, version) = Exchange(task), self.seen[task]
         if update:
             exchange.request.update.CopyFrom(update)
-        return exchange, exchange.request.ops.add(kind=kind, object_id=self.manifest.id, seen_version=self.seen[task])
+        return exchange, exchange.request.ops.add(
+            kind=kind, object_id=self.manifest.id, seen_version=version, seen_stamp=stamp
+        )
 
     async def run(self, exchanges: Sequence[Exchange], deadline: Deadline) -> list[Reply]:
-        replies = await self.session.run(exchanges, deadline)
+        seen = self.seen
+        try:
+            replies = await self.session.run(exchanges, deadline)
+        except (NotFound, DataLoss) as error:
+            if error.reason in ("DELETED", "STATE_LOST"):
+                await self._look_for_restore(exchanges[0].request.ops[0].object_id, deadline)
+            raise
         for exchange, reply in zip(exchanges, replies, strict=True):
-            self.note_version(exchange.task, reply.versions[0])
+            if (newest := (reply.stamps[0], reply.versions[0])) > seen[exchange.task]:
+                seen[exchange.task] = newest
         return replies
 
-    def note_version(self, task: str, version: int) -> None:
-        if version > self.seen[task]:
-            self.seen[task] = version
+    async def reading(self, read: Callable[[], Job[T]]) -> T:
+        """Runs a read. It is what moves a handle on to a restored object, so that it can update again."""
+        while True:
+            try:
+                return await read()
+            except FailedPrecondition as error:
+                if error.reason != "RESTORED":
+                    raise
+                if self.successor and self.successor.id != self.manifest.id:
+                    self.bind(self.successor)
+
+    async def follow_restore(self, deadline: Deadline) -> bool:
+        """Moves on to a restored object, if there is one, with no read."""
+        try:
+            await self._look_for_restore(self.manifest.id, deadline)
+        except FailedPrecondition:
+            assert self.successor
+            self.bind(self.successor)
+            return True
+        return False
+
+    async def _look_for_restore(self, object_id: str, deadline: Deadline) -> None:
+        try:
+            state = await settled_state(self.session, OpenRequest(name=self.manifest.name), deadline)
+        except Error:
+            return
+        found = decode_manifest(state.manifest)
+        if found.restored and found.id != object_id and found.spec.has_tensors_of(self.manifest.spec):
+            self.successor = found
+            raise FailedPrecondition(
+                f"{found} has been restored from a backup, so this update was refused; read its values first",
+                "RESTORED",
+            )
 
 
 async def open_object(
@@ -60,22 +106,22 @@ async def open_object(
     request = OpenRequest(name=checked_name(name), device=device, id=os.urandom(12).hex())
     if spec:
         request.spec.CopyFrom(encode_spec(spec))
-    state = await _settled_state(session, request, deadline)
+    state = await settled_state(session, request, deadline)
     manifest = decode_manifest(state.manifest)
     if manifest.spec.kind is not kind:
         raise InvalidArgument(f"{name!r} is a {manifest.spec.kind}, not a {kind}", "KIND_MISMATCH")
     if state.state == NameState.CLAIMED:
-        await _create(session, manifest, loader, state.lease_s, deadline)
+        await create_object(session, manifest, state.lease_s, deadline, _load_all(session, manifest, loader, deadline))
     return manifest
 
 
 async def delete_object(session: Session, name: str, deadline: Deadline) -> None:
     # By id, so that a retry cannot remove an object that has been made under the same name meanwhile.
-    state = await _settled_state(session, OpenRequest(name=checked_name(name)), deadline)
+    state = await settled_state(session, OpenRequest(name=checked_name(name)), deadline)
     await session.call("Delete", DeleteRequest(name=name, id=state.manifest.id), deadline)
 
 
-async def _settled_state(session: Session, request: OpenRequest, deadline: Deadline) -> NameState:
+async def settled_state(session: Session, request: OpenRequest, deadline: Deadline) -> NameState:
     while True:
         state: NameState = await session.call("Open", request, deadline)
         if state.state == NameState.ABSENT:
@@ -87,36 +133,43 @@ async def _settled_state(session: Session, request: OpenRequest, deadline: Deadl
         await session.fabric.pause(_BUSY_PAUSE_S)
 
 
-async def _create(
-    session: Session, manifest: Manifest, loader: Loader | None, lease_s: float, deadline: Deadline
+async def create_object(
+    session: Session, manifest: Manifest, lease_s: float, deadline: Deadline, load: Job[None], version: int = 0
 ) -> None:
+    """Makes the shards of a claimed object, runs `load`, and commits."""
+
     async def settle(action: Claim.Action, deadline: Deadline) -> None:
         claim = Claim(name=manifest.name, id=manifest.id, action=action)
         await session.call("Settle", SettleRequest(claim=claim), deadline)
 
     try:
         with session.fabric.repeating(lease_s / 4, lambda: settle(Claim.RENEW, Deadline(lease_s))):
-            await session.run(_allocations(manifest), deadline)
-            if loader:
-                jobs = [_load(session, manifest, task, loader, deadline) for task in manifest.shards_by_task]
-                for outcome in await session.fabric.together(jobs, deadline):
-                    if outcome:
-                        raise outcome
+            await session.run(_allocations(manifest, version), deadline)
+            await load
         await settle(Claim.COMMIT, deadline)
     except Error:
         with suppress(Error):  # If the registrar is not told, it cleans up when the lease ends.
             await settle(Claim.ABANDON, Deadline(min(_ABANDON_TIMEOUT_S, deadline.timeout_s)))
         raise
+    finally:
+        load.close()
 
 
-def _allocations(manifest: Manifest) -> list[Exchange]:
+def _allocations(manifest: Manifest, version: int) -> list[Exchange]:
     message, exchanges = encode_manifest(manifest), []
     for task, shards in manifest.shards_by_task.items():
         exchanges.append(exchange := Exchange(task))
-        op = exchange.request.ops.add(kind=Op.CREATE, object_id=manifest.id, manifest=message)
+        op = exchange.request.ops.add(kind=Op.CREATE, object_id=manifest.id, manifest=message, version=version)
         for shard in shards:
             op.writes.add(shard=shard)
     return exchanges
+
+
+async def _load_all(session: Session, manifest: Manifest, loader: Loader | None, deadline: Deadline) -> None:
+    jobs = [_load(session, manifest, task, loader, deadline) for task in manifest.shards_by_task] if loader else []
+    for outcome in await session.fabric.together(jobs, deadline):
+        if outcome:
+            raise outcome
 
 
 async def _load(session: Session, manifest: Manifest, task: str, loader: Loader, deadline: Deadline) -> None:

@@ -28,6 +28,9 @@ class TableHandle(Handle):
         self._label = f"the rows for {manifest}"
 
     async def gather(self, ids: Any, deadline: Deadline) -> Array:
+        return await self.reading(lambda: self._gather(ids, deadline))
+
+    async def _gather(self, ids: Any, deadline: Deadline) -> Array:
         ids = arrays.row_ids(ids, self.rows, self.manifest)
         rows = np.empty((ids.size, self.dim), self.dtype)
         order, parts = self._split(ids.ravel())

@@ -10,7 +10,7 @@ from momentumd._logic.fabric import Exchange
 from momentumd._logic.handle import Handle, open_object, require_same
 from momentumd._logic.session import Session
 from momentumd_protos.dtypes import Array
-from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.errors import DataLoss, InvalidArgument, NotFound
 from momentumd_protos.layout import Bucket, Kind, Manifest, ObjectSpec, TensorSpec
 from momentumd_protos.v1.request_pb2 import Op, RawMomentum, UpdateId
 
@@ -18,11 +18,17 @@ from momentumd_protos.v1.request_pb2 import Op, RawMomentum, UpdateId
 class VariableHandle(Handle):
     def __init__(self, session: Session, manifest: Manifest) -> None:
         super().__init__(session, manifest)
-        self.task = manifest.shards[0].task
         self.shape = manifest.spec.shape
         self.dtype = manifest.spec.buckets[0].dtype
 
+    @property
+    def task(self) -> str:
+        return self.manifest.shards[0].task
+
     async def read(self, deadline: Deadline) -> Array:
+        return await self.reading(lambda: self._read(deadline))
+
+    async def _read(self, deadline: Deadline) -> Array:
         out = np.empty(self.shape, self.dtype)
         exchange, op = self.new_op(self.task, Op.READ)
         exchange.read(op, 0, out.ravel())
@@ -46,7 +52,7 @@ class VariableHandle(Handle):
         deadline: Deadline,
         update: UpdateId | None = None,
     ) -> None:
-        if accum.devices != self.devices:
+        if accum.devices != self.devices and not (self.manifest.restored and await accum.follow_restore(deadline)):
             raise InvalidArgument(
                 f"{self.manifest} is on {self.devices[0]}, but {accum.manifest} is on {accum.devices[0]}; "
                 "create the accumulator with device=var.device",
@@ -67,7 +73,8 @@ class VariableHandle(Handle):
         op.raw.CopyFrom(
             RawMomentum(
                 accum_id=accum.manifest.id,
-                accum_seen_version=accum.seen[self.task],
+                accum_seen_stamp=accum.seen[self.task][0],
+                accum_seen_version=accum.seen[self.task][1],
                 lr=rate.real,
                 lr_imag=rate.imag,
                 momentum=decay.real,
@@ -76,8 +83,15 @@ class VariableHandle(Handle):
             )
         )
         exchange.write(op, 0, [flat], ids=ids)
-        (reply,) = await self.run([exchange], deadline)
-        accum.note_version(self.task, reply.versions[1])
+        try:
+            (reply,) = await self.run([exchange], deadline)
+        except (NotFound, DataLoss):
+            # Nobody reads an accumulator. If `var` has been read since a restore, it follows.
+            if not await accum.follow_restore(deadline):
+                raise
+            await self.apply_momentum(accum, lr, grad, indices, momentum, use_nesterov, deadline, update)
+            return
+        accum.seen[self.task] = max(accum.seen[self.task], (reply.stamps[1], reply.versions[1]))
 
 
 def _scalar(value: Any, what: str) -> complex:

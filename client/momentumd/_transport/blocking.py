@@ -14,10 +14,11 @@ from google.protobuf.message import Message
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Exchange, Job
 from momentumd._transport.channel import Channel
+from momentumd._transport.identity import Identity
 from momentumd._transport.lane_socket import OPEN_SOCKETS
 from momentumd._transport.links import Link, Linker
 from momentumd_protos import wire
-from momentumd_protos.errors import Error, FailedPrecondition, Unavailable
+from momentumd_protos.errors import Error, FailedPrecondition, Unauthenticated, Unavailable
 from momentumd_protos.names import Address
 from momentumd_protos.v1.master_pb2 import Member
 from momentumd_protos.v1.request_pb2 import Reply
@@ -45,10 +46,10 @@ def _outcome(job: Job[T]) -> T | Error:
 
 
 class BlockingFabric:
-    def __init__(self, target: Address, session: Session, transport: str) -> None:
+    def __init__(self, target: Address, session: Session, transport: str, identity: Identity) -> None:
         self.threads = ThreadPoolExecutor(_THREADS_MAX, "momentumd")
         self.members: dict[str, Member] = {}  # By key; set once the master has answered.
-        self._master = Channel(target, f"the master at {target}")
+        self._master = Channel(target, f"the master at {target}", identity)
         self._linker = Linker(self._master, session, transport, self.threads)
         self._links: dict[str, Link] = {}
         self._linking: dict[str, threading.Lock] = {}
@@ -93,13 +94,21 @@ class BlockingFabric:
         try:
             return link.exchange(exchange, deadline)
         except Unavailable as error:
-            # What answers next may be another process, with other lanes.
-            if error.reason == "UNREACHABLE" and self._links.get(exchange.task) is link:
-                self._links.pop(exchange.task, None)
-                link.close()
+            if error.reason == "UNREACHABLE":  # What answers next may be another process, with other lanes.
+                self._unlink(exchange.task, link)
             raise
+        except Unauthenticated:
+            if link.token == self._master.identity.refresh():
+                raise
+            self._unlink(exchange.task, link)
+            raise wire.unreachable(self.members[exchange.task].name, "the token has been renewed") from None
         finally:
             self._running.discard(deadline)
+
+    def _unlink(self, task: str, link: Link) -> None:
+        if self._links.get(task) is link:
+            self._links.pop(task, None)
+            link.close()
 
     async def together(self, jobs: Sequence[Job[T]], deadline: Deadline) -> list[T | Error]:
         if self._ended:

@@ -1,5 +1,7 @@
 """Blocking gRPC to one task: plain calls, and exchanges that are made there or forwarded from there."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -7,27 +9,48 @@ from google.protobuf.message import Message
 
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Exchange
+from momentumd._transport.identity import Identity
 from momentumd._transport.streams import StreamPool
 from momentumd_protos import wire
+from momentumd_protos.credentials import bearer
+from momentumd_protos.errors import Error
 from momentumd_protos.names import Address
 from momentumd_protos.v1.request_pb2 import Reply
 from momentumd_protos.v1.worker_pb2 import Route
 
 
 class Channel:
-    def __init__(self, address: Address, peer: str) -> None:
+    def __init__(self, address: Address, peer: str, identity: Identity) -> None:
         self.address = address
         self.peer = peer  # How errors name the other end.
-        self._channel = grpc.insecure_channel(f"dns:///{address}", wire.CHANNEL_OPTIONS)
+        self.identity = identity
+        self._pem = identity.tls.read() if identity.tls else None
+        self._channel = self._dial()
         self._streams = StreamPool()
         self._stubs: dict[str, Any] = {}
+
+    def _dial(self) -> grpc.Channel:
+        if self._pem:
+            return grpc.secure_channel(f"dns:///{self.address}", self._pem.for_channel(), wire.CHANNEL_OPTIONS)
+        return grpc.insecure_channel(f"dns:///{self.address}", wire.CHANNEL_OPTIONS)
+
+    def _renew_certificates(self) -> None:
+        """Calls that are still running keep the old channel, which closes when they have ended."""
+        with suppress(Error):
+            if self.identity.tls and self.identity.tls.read_unchecked() != self._pem:
+                self._pem = self.identity.tls.read()
+                self._channel, self._stubs = self._dial(), {}
+
+    def end_idle_streams(self) -> None:
+        self._streams.end_streams(idle_s=0)
 
     def close(self) -> None:
         self._streams.close()
         self._channel.close()
 
     def call(self, method: str, request: Message, deadline: Deadline, expected_task: str = "") -> Any:
-        metadata = [(wire.TASK_KEY, expected_task)] if expected_task else None
+        self._renew_certificates()
+        metadata = (*bearer(self.identity.refresh()), *([(wire.TASK_KEY, expected_task)] if expected_task else ()))
         try:
             call = self._stub(method).future(request.SerializeToString(), deadline.remaining_s(), metadata)
             with deadline.aborting(call.cancel):
@@ -39,8 +62,13 @@ class Channel:
 
     def exchange(self, exchange: Exchange, deadline: Deadline, route: Route | None = None, peer: str = "") -> Reply:
         """With `route`, this task is a master that forwards the request to `peer`."""
-        stub = self._stub("ForwardStream" if route else "ExecuteStream")
-        return self._streams.exchange(stub, exchange, deadline, route, peer or self.peer)
+
+        def open_stream(messages: Iterator[bytes]) -> Any:
+            self._renew_certificates()
+            stub = self._stub("ForwardStream" if route else "ExecuteStream")
+            return stub(messages, metadata=bearer(self.identity.refresh()))
+
+        return self._streams.exchange(open_stream, exchange, deadline, route, peer or self.peer)
 
     def _stub(self, name: str) -> Any:
         if name not in self._stubs:

@@ -112,7 +112,7 @@ class TcpLane(Lane):
 
     def _dial(self, offer: LaneOffer, timeout_s: float) -> socket.socket:
         if not offer.tcp_port:
-            raise LaneUnusable(Fallback.NOT_OFFERED, "the task does not offer it")
+            raise LaneUnusable(Fallback.NOT_OFFERED, "the task does not offer it, as it never does with TLS")
         connected = socket.create_connection((self._channel.address.host, offer.tcp_port), timeout_s)
         frames.tune_lane_socket(connected)
         return connected

@@ -32,6 +32,7 @@ class Route:
 class DirectLink:
     def __init__(self, channel: Channel, lane: Lane | None, why: str, insists: bool) -> None:
         self.route = Route(lane.name if lane else "grpc", why)
+        self.token = channel.identity.token  # The oldest that its connections were opened with.
         self._channel = channel
         self._lane = lane
         self._insists = insists
@@ -54,6 +55,7 @@ class DirectLink:
 class MasterLink:
     def __init__(self, master: Channel, route: worker_pb2.Route, member: Member, why: str) -> None:
         self.route = Route("master", why)
+        self.token = master.identity.token
         self._master = master
         self._forwarding = route
         self._peer = master.peer if member.is_master else f"{member.name} through {master.peer}"
@@ -63,6 +65,7 @@ class MasterLink:
 
     def close(self) -> None:
         """The channel is the client's own, and stays open."""
+        self._master.end_idle_streams()
 
 
 Link = DirectLink | MasterLink
@@ -98,7 +101,7 @@ class Linker:
     def _direct(self, member: Member, greeting: Deadline, deadline: Deadline) -> DirectLink:
         # The address that reached the master works from here, whatever its cluster calls it.
         address = self._master.address if member.is_master else Address.parse(member.address)
-        channel = Channel(address, f"{member.name} at {address}")
+        channel = Channel(address, f"{member.name} at {address}", self._master.identity)
         try:
             info = channel.call(
                 "Hello", HelloRequest(protocol_version=wire.PROTOCOL_VERSION), greeting, member.own_name

@@ -65,7 +65,7 @@ class StreamPool:
 
     def close(self) -> None:
         self._closed.set()
-        self._end_streams()
+        self.end_streams()
 
     def exchange(self, stub: Any, exchange: Exchange, deadline: Deadline, route: Route | None, peer: str) -> Reply:
         stream = self._take(stub, exchange.task, deadline, peer)
@@ -102,18 +102,20 @@ class StreamPool:
 
     def _watch(self) -> None:
         """gRPC's own deadline cannot move, and belongs to a whole call; so ours are kept here."""
-        while not self._closed.wait(_WATCH_S) and self._end_streams():
-            pass
+        while not self._closed.wait(_WATCH_S):
+            self.end_streams()
+            with self._lock:
+                self._watching = bool(self._busy or any(self._idle.values()))
+                if not self._watching:
+                    return
 
-    def _end_streams(self) -> bool:
-        """Ends those that are late or have lain idle, and says whether any are left."""
+    def end_streams(self, idle_s: float = _IDLE_S) -> None:
+        """Ends those that are late or have lain idle."""
         closed = self._closed.is_set()
         with self._lock:
             for stream in self._busy:
                 if closed or (stream.deadline and not stream.deadline.remaining_s()):
                     stream.end()
             for streams in self._idle.values():
-                while streams and (closed or monotonic() - streams[0].used_s > _IDLE_S):
+                while streams and (closed or monotonic() - streams[0].used_s > idle_s):
                     streams.pop(0).end()
-            self._watching = bool(self._busy or any(self._idle.values()))
-            return self._watching

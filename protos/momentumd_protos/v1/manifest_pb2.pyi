@@ -84,17 +84,19 @@ class Shard(_message.Message):
     def __init__(self, task: _Optional[str] = ..., device_type: _Optional[str] = ..., device_index: _Optional[int] = ..., bucket: _Optional[int] = ..., start: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("id", "name", "spec", "shards", "registrar", "created_ns")
+    __slots__ = ("id", "name", "spec", "shards", "registrar", "created_ns", "restored")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     REGISTRAR_FIELD_NUMBER: _ClassVar[int]
     CREATED_NS_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     spec: ObjectSpec
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     registrar: str
     created_ns: int
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., spec: _Optional[_Union[ObjectSpec, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., registrar: _Optional[str] = ..., created_ns: _Optional[int] = ...) -> None: ...
+    restored: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., spec: _Optional[_Union[ObjectSpec, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., registrar: _Optional[str] = ..., created_ns: _Optional[int] = ..., restored: bool = ...) -> None: ...

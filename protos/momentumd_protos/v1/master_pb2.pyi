@@ -267,6 +267,16 @@ class ShutdownTPUSystemResponse(_message.Message):
     reasons: _containers.ScalarMap[str, str]
     def __init__(self, success: bool = ..., reasons: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
+class SaveRequest(_message.Message):
+    __slots__ = ("session", "name", "backup_id")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BACKUP_ID_FIELD_NUMBER: _ClassVar[int]
+    session: _worker_pb2.Session
+    name: str
+    backup_id: str
+    def __init__(self, session: _Optional[_Union[_worker_pb2.Session, _Mapping]] = ..., name: _Optional[str] = ..., backup_id: _Optional[str] = ...) -> None: ...
+
 class StopRequest(_message.Message):
     __slots__ = ("session", "all")
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -291,18 +301,22 @@ class StopResponse(_message.Message):
     def __init__(self, stopping: _Optional[_Iterable[str]] = ..., reasons: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("session", "name", "spec", "device", "id")
+    __slots__ = ("session", "name", "spec", "device", "id", "restores", "shards")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    RESTORES_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     session: _worker_pb2.Session
     name: str
     spec: _manifest_pb2.ObjectSpec
     device: str
     id: str
-    def __init__(self, session: _Optional[_Union[_worker_pb2.Session, _Mapping]] = ..., name: _Optional[str] = ..., spec: _Optional[_Union[_manifest_pb2.ObjectSpec, _Mapping]] = ..., device: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
+    restores: bool
+    shards: _containers.RepeatedCompositeFieldContainer[_manifest_pb2.Shard]
+    def __init__(self, session: _Optional[_Union[_worker_pb2.Session, _Mapping]] = ..., name: _Optional[str] = ..., spec: _Optional[_Union[_manifest_pb2.ObjectSpec, _Mapping]] = ..., device: _Optional[str] = ..., id: _Optional[str] = ..., restores: bool = ..., shards: _Optional[_Iterable[_Union[_manifest_pb2.Shard, _Mapping]]] = ...) -> None: ...
 
 class SettleRequest(_message.Message):
     __slots__ = ("session", "claim")

@@ -9,20 +9,22 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Span(_message.Message):
-    __slots__ = ("shard", "start", "count", "dtype", "at", "ids_at")
+    __slots__ = ("shard", "start", "count", "dtype", "at", "ids_at", "plane")
     SHARD_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     IDS_AT_FIELD_NUMBER: _ClassVar[int]
+    PLANE_FIELD_NUMBER: _ClassVar[int]
     shard: int
     start: int
     count: int
     dtype: _tensor_pb2.DataType
     at: int
     ids_at: int
-    def __init__(self, shard: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., at: _Optional[int] = ..., ids_at: _Optional[int] = ...) -> None: ...
+    plane: int
+    def __init__(self, shard: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., at: _Optional[int] = ..., ids_at: _Optional[int] = ..., plane: _Optional[int] = ...) -> None: ...
 
 class Fill(_message.Message):
     __slots__ = ("kind", "scale", "key")
@@ -41,7 +43,7 @@ class Fill(_message.Message):
     def __init__(self, kind: _Optional[_Union[Fill.Kind, str]] = ..., scale: _Optional[float] = ..., key: _Optional[int] = ...) -> None: ...
 
 class RawMomentum(_message.Message):
-    __slots__ = ("accum_id", "accum_seen_version", "lr", "momentum", "lr_imag", "momentum_imag", "use_nesterov")
+    __slots__ = ("accum_id", "accum_seen_version", "lr", "momentum", "lr_imag", "momentum_imag", "use_nesterov", "accum_seen_stamp")
     ACCUM_ID_FIELD_NUMBER: _ClassVar[int]
     ACCUM_SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +51,7 @@ class RawMomentum(_message.Message):
     LR_IMAG_FIELD_NUMBER: _ClassVar[int]
     MOMENTUM_IMAG_FIELD_NUMBER: _ClassVar[int]
     USE_NESTEROV_FIELD_NUMBER: _ClassVar[int]
+    ACCUM_SEEN_STAMP_FIELD_NUMBER: _ClassVar[int]
     accum_id: str
     accum_seen_version: int
     lr: float
@@ -56,10 +59,11 @@ class RawMomentum(_message.Message):
     lr_imag: float
     momentum_imag: float
     use_nesterov: bool
-    def __init__(self, accum_id: _Optional[str] = ..., accum_seen_version: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., lr_imag: _Optional[float] = ..., momentum_imag: _Optional[float] = ..., use_nesterov: bool = ...) -> None: ...
+    accum_seen_stamp: int
+    def __init__(self, accum_id: _Optional[str] = ..., accum_seen_version: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., lr_imag: _Optional[float] = ..., momentum_imag: _Optional[float] = ..., use_nesterov: bool = ..., accum_seen_stamp: _Optional[int] = ...) -> None: ...
 
 class Op(_message.Message):
-    __slots__ = ("kind", "object_id", "seen_version", "writes", "reads", "by_rows", "lr", "newer_than", "raw", "fill", "manifest")
+    __slots__ = ("kind", "object_id", "seen_version", "writes", "reads", "by_rows", "lr", "newer_than", "raw", "fill", "manifest", "version", "seen_stamp")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         READ: _ClassVar[Op.Kind]
@@ -87,6 +91,8 @@ class Op(_message.Message):
     RAW_FIELD_NUMBER: _ClassVar[int]
     FILL_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SEEN_STAMP_FIELD_NUMBER: _ClassVar[int]
     kind: Op.Kind
     object_id: str
     seen_version: int
@@ -98,7 +104,9 @@ class Op(_message.Message):
     raw: RawMomentum
     fill: Fill
     manifest: _manifest_pb2.Manifest
-    def __init__(self, kind: _Optional[_Union[Op.Kind, str]] = ..., object_id: _Optional[str] = ..., seen_version: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., reads: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., by_rows: bool = ..., lr: _Optional[float] = ..., newer_than: _Optional[int] = ..., raw: _Optional[_Union[RawMomentum, _Mapping]] = ..., fill: _Optional[_Union[Fill, _Mapping]] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ...) -> None: ...
+    version: int
+    seen_stamp: int
+    def __init__(self, kind: _Optional[_Union[Op.Kind, str]] = ..., object_id: _Optional[str] = ..., seen_version: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., reads: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., by_rows: bool = ..., lr: _Optional[float] = ..., newer_than: _Optional[int] = ..., raw: _Optional[_Union[RawMomentum, _Mapping]] = ..., fill: _Optional[_Union[Fill, _Mapping]] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., version: _Optional[int] = ..., seen_stamp: _Optional[int] = ...) -> None: ...
 
 class UpdateId(_message.Message):
     __slots__ = ("client", "number", "oldest_unfinished", "age_s")
@@ -135,9 +143,11 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[str] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("versions", "failure")
+    __slots__ = ("versions", "failure", "stamps")
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
     versions: _containers.RepeatedScalarFieldContainer[int]
     failure: Failure
-    def __init__(self, versions: _Optional[_Iterable[int]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    stamps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, versions: _Optional[_Iterable[int]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., stamps: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -1,6 +1,7 @@
 from momentumd_protos.v1 import config_pb2 as _config_pb2
 from momentumd_protos.v1 import manifest_pb2 as _manifest_pb2
 from momentumd_protos.v1 import request_pb2 as _request_pb2
+from momentumd_protos.v1 import storage_pb2 as _storage_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -78,18 +79,20 @@ class GetTaskStatusRequest(_message.Message):
     def __init__(self, want_manifests: bool = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("id", "name", "version", "bytes", "manifest")
+    __slots__ = ("id", "name", "version", "bytes", "manifest", "updated")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    UPDATED_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
     bytes: int
     manifest: _manifest_pb2.Manifest
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ...) -> None: ...
+    updated: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., updated: bool = ...) -> None: ...
 
 class TaskStatus(_message.Message):
     __slots__ = ("info", "uptime_s", "holdings", "requests", "open_lanes", "fallbacks")
@@ -183,6 +186,68 @@ class Fallback(_message.Message):
     lane: str
     reason: Fallback.Reason
     def __init__(self, lane: _Optional[str] = ..., reason: _Optional[_Union[Fallback.Reason, str]] = ...) -> None: ...
+
+class SaveTaskRequest(_message.Message):
+    __slots__ = ("name", "backup_id", "tasks", "key")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BACKUP_ID_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    backup_id: str
+    tasks: _containers.RepeatedScalarFieldContainer[str]
+    key: str
+    def __init__(self, name: _Optional[str] = ..., backup_id: _Optional[str] = ..., tasks: _Optional[_Iterable[str]] = ..., key: _Optional[str] = ...) -> None: ...
+
+class BackupRequest(_message.Message):
+    __slots__ = ("session", "name", "backup_id", "check")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BACKUP_ID_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    name: str
+    backup_id: str
+    check: bool
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., name: _Optional[str] = ..., backup_id: _Optional[str] = ..., check: bool = ...) -> None: ...
+
+class BackupPart(_message.Message):
+    __slots__ = ("name", "snapshot", "holder")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    snapshot: _storage_pb2.Snapshot
+    holder: str
+    def __init__(self, name: _Optional[str] = ..., snapshot: _Optional[_Union[_storage_pb2.Snapshot, _Mapping]] = ..., holder: _Optional[str] = ...) -> None: ...
+
+class BackupParts(_message.Message):
+    __slots__ = ("parts",)
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[BackupPart]
+    def __init__(self, parts: _Optional[_Iterable[_Union[BackupPart, _Mapping]]] = ...) -> None: ...
+
+class FileBytes(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ReadBackupRequest(_message.Message):
+    __slots__ = ("session", "holder", "name", "file", "offset", "size")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    holder: str
+    name: str
+    file: str
+    offset: int
+    size: int
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., holder: _Optional[str] = ..., name: _Optional[str] = ..., file: _Optional[str] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class ClaimNameRequest(_message.Message):
     __slots__ = ("name", "manifest")

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from momentumd_protos import __version__
-from momentumd_server.cli import cluster, daemons
+from momentumd_server.cli import certs, cluster, daemons, state
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
@@ -35,5 +35,10 @@ for _command in (
     cluster.shutdown_tpu,
     cluster.initialize_tpu,
     cluster.stop,
+    state.save,
+    state.backups,
+    state.restore,
+    state.export,
+    certs.certs,
 ):
     app.command()(_command)

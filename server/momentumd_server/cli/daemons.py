@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -44,10 +45,18 @@ def serve(settings: Settings) -> None:
     if settings.config.ignored:
         log.warning("these fields have no effect here, and are ignored: %s", ", ".join(settings.config.ignored))
     loop = uvloop.new_event_loop()
-    loop.run_until_complete(daemon.serve(settings, lambda line: print(line, flush=True)))
-    log.info("stopped")
+    ending = loop.run_until_complete(daemon.serve(settings, _announce))
+    log.info("starting again, to reload the state" if ending is daemon.Ending.RELOAD else "stopped")
     logging.shutdown()
-    os._exit(0)  # A thread may be deep in a compile that nobody needs any more.
+    if ending is daemon.Ending.RELOAD:
+        os.execv(sys.executable, sys.orig_argv)
+    # A thread may be deep in a compile that nobody needs any more.
+    os._exit(1 if ending is daemon.Ending.UNSAVED else 0)
+
+
+def _announce(line: str) -> None:
+    with suppress(BrokenPipeError):  # After a reload, whoever started the daemon may no longer listen.
+        os.write(1, f"{line}\n".encode())
 
 
 @with_serve_flags
@@ -66,6 +75,10 @@ def check(settings: Settings, as_json: Json = False) -> None:
         "cpus": config.devices.cpu_count,
         "accelerators": {name: "emulated" if each.name == "cpu" else each.name for name, each in platforms.items()},
         "lanes": sorted(settings.lanes),
+        "tls": settings.security.pem is not None,
+        "tokens": settings.security.token is not None,
+        "client_certificates": settings.security.files.checks_certificates,
+        "durability": settings.durability.mode if settings.durability else None,
         "limits": dataclasses.asdict(settings.limits),
         "ignored": list(config.ignored),
     }

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from momentumd_protos.cluster import errors_at
+from momentumd_protos.credentials import TLS
 from momentumd_protos.errors import InvalidArgument
 from momentumd_protos.names import Address
 from momentumd_server.cli.options import option
 from momentumd_server.config import load_task_config, parse_emulate, parse_size
 from momentumd_server.config.limits import Limits
+from momentumd_server.config.security import Security, SecurityFiles
 from momentumd_server.devices.inventory import Emulation
+from momentumd_server.durability.options import Durability, Mode
 from momentumd_server.monitoring.counters import LANES
 from momentumd_server.settings import Settings
 
@@ -65,7 +68,45 @@ class ServeFlags:
         list[str] | None,
         option("--allow-peer", "Sessions' ClusterDefs may name this. Repeatable.", "Network", metavar="HOST[:PORT]"),
     ] = None
-    insecure: Annotated[bool, option("--insecure", "Listen beyond loopback with no authentication.", "Network")] = False
+
+    tls_cert: Annotated[Path | None, option("--tls-cert", "This daemon's certificate.", "Security")] = None
+    tls_key: Annotated[Path | None, option("--tls-key", "Its private key.", "Security")] = None
+    tls_ca: Annotated[
+        Path | None, option("--tls-ca", "The authority that signs tasks' and clients' certificates.", "Security")
+    ] = None
+    token_file: Annotated[
+        Path | None, option("--token-file", "Tokens that may do anything, one a line.", "Security")
+    ] = None
+    read_token_file: Annotated[Path | None, option("--read-token-file", "Tokens that may only read.", "Security")] = (
+        None
+    )
+    require_client_cert: Annotated[
+        bool, option("--require-client-cert", "Ask for a certificate as well as a token.", "Security")
+    ] = False
+    insecure: Annotated[
+        bool, option("--insecure", "Listen beyond loopback without TLS and authentication.", "Security")
+    ] = False
+
+    state_dir: Annotated[
+        Path | None, option("--state-dir", "Keep the state here, and recover it at start.", "State")
+    ] = None
+    durability: Annotated[
+        Mode | None, option("--durability", "journal (the default) loses no acknowledged update.", "State")
+    ] = None
+    sync_interval: Annotated[
+        float,
+        option(
+            "--sync-interval",
+            "Between syncs; 0 syncs before each acknowledgement.",
+            "State",
+            min=0,
+            max=1e6,
+            metavar="SECONDS",
+        ),
+    ] = 1.0
+    snapshot_interval: Annotated[
+        float | None, _seconds("--snapshot-interval", "Between snapshots: 300 with the journal, 30 without.", "State")
+    ] = None
 
     emulate: Annotated[
         str, option("--emulate", "Devices to emulate on XLA's CPU platform.", "Devices", metavar="gpu=N,tpu=N")
@@ -79,7 +120,9 @@ class ServeFlags:
     max_request: Annotated[str | None, _size("--max-request", "One request's payload and reply.")] = None
     max_names: Annotated[int, _count("--max-names", "Variables, groups and tables.")] = Limits.names
     max_clients: Annotated[int, _count("--max-clients", "Clients whose updates are remembered.")] = Limits.clients
-    max_connections: Annotated[int, _count("--max-connections", "Lane connections.")] = Limits.connections
+    max_connections: Annotated[int, _count("--max-connections", "gRPC connections, and lane connections.")] = (
+        Limits.connections
+    )
     max_calls: Annotated[int, _count("--max-calls", "gRPC calls at once.")] = Limits.calls
     max_sessions: Annotated[int, _count("--max-sessions", "Sessions' ClusterDefs remembered.")] = Limits.sessions
     stall_timeout: Annotated[float, _seconds("--stall-timeout", "Drop a transfer that stalls this long.")] = (
@@ -98,18 +141,17 @@ class ServeFlags:
             daemon_jobs=self.daemon_jobs,
             environ=os.environ,
         )
-        if not config.listen.is_loopback and not self.insecure:
-            raise InvalidArgument(
-                f"anyone who can reach {config.listen} could read and change the variables; "
-                "on a network that you trust, add --insecure",
-                "NOT_SECURED",
-            )
+        tls = TLS(self.tls_ca, self.tls_cert, self.tls_key) if self.tls_ca or self.tls_cert or self.tls_key else None
+        files = SecurityFiles(tls, self.token_file, self.read_token_file, self.require_client_cert)
+        files.check(config.listen, self.insecure)
         unit = "MiB" if self.emulate_memory.strip().isdigit() else ""
         return Settings(
             config,
             self._limits(),
+            Security(files),
+            self._durability(),
             Emulation(parse_emulate(self.emulate), _bytes("--emulate-memory", self.emulate_memory + unit) or 0),
-            self._lanes(),
+            self._lanes() - ({"tcp"} if tls else set()),  # It would be a way around TLS.
             self.lane_port,
             self.spin,
             self.metrics_port,
@@ -133,6 +175,15 @@ class ServeFlags:
             lease_s=self.lease,
             drain_s=self.drain_timeout,
         )
+
+    def _durability(self) -> Durability | None:
+        if self.state_dir is None:
+            if self.durability or self.snapshot_interval or self.sync_interval != ServeFlags.sync_interval:
+                raise InvalidArgument("--durability and its intervals need --state-dir", "BAD_FLAG")
+            return None
+        mode = self.durability or Mode.JOURNAL
+        snapshot_s = self.snapshot_interval or (300.0 if mode is Mode.JOURNAL else 30.0)
+        return Durability(self.state_dir.expanduser().absolute(), mode, self.sync_interval, snapshot_s)
 
     def _lanes(self) -> frozenset[str]:
         names = frozenset(name.strip().lower() for name in self.lanes.split(",")) - {"", "none"}

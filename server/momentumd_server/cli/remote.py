@@ -1,10 +1,13 @@
 """Reaches a running cluster, for the commands that act on one."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any
 
+from momentumd import TLS, Client
 from momentumd._connection import Connection
 from momentumd._transport.blocking import run_now
+from momentumd._transport.identity import Identity
 from momentumd_server.cli.options import option, sharing
 
 _DEFAULT_TARGET = "127.0.0.1:2222"
@@ -18,10 +21,15 @@ class Remote:
             str | None, option("--target", "Any task. Else TF_CONFIG, or 127.0.0.1:2222.", metavar="HOST:PORT")
         ] = None,
         timeout: Annotated[float, option("--timeout", "How long to wait for the cluster.", metavar="SECONDS")] = 30.0,
+        tls_ca: Annotated[Path | None, option("--tls-ca", "The cluster's authority.")] = None,
+        tls_cert: Annotated[Path | None, option("--tls-cert", "A client certificate.")] = None,
+        tls_key: Annotated[Path | None, option("--tls-key", "Its private key.")] = None,
+        token_file: Annotated[Path | None, option("--token-file", "The file that holds the token.")] = None,
     ) -> None:
-        self.connection = Connection(
-            target or (None if "TF_CONFIG" in os.environ else _DEFAULT_TARGET), None, timeout, "auto"
-        )
+        identity = Identity(token_file, TLS(tls_ca, tls_cert, tls_key) if tls_ca or tls_cert or tls_key else None)
+        target = target or (None if "TF_CONFIG" in os.environ else _DEFAULT_TARGET)
+        self.connection = Connection(target, None, timeout, "auto", identity)
+        self.client = Client(self.connection)
         run_now(self.connection.open(self.connection.deadline(min(timeout, _CONNECT_TIMEOUT_S))))
 
     def call(self, method: str, request: Any) -> Any:

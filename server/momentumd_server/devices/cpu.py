@@ -75,6 +75,23 @@ class CpuBackend:
             await self._spread([functools.partial(self._perform_all, job) for job in jobs], finished)
         self._warm.update(map(_variant, work))
 
+    async def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """Copies each second array to the first."""
+        jobs = [
+            functools.partial(
+                np.copyto,
+                target.view(dtypes.BYTE)[at : at + _JOB_BYTES],
+                source.view(dtypes.BYTE)[at : at + _JOB_BYTES],
+            )
+            for target, source in pairs
+            for at in range(0, target.nbytes, _JOB_BYTES)
+        ]
+        if sum(target.nbytes for target, _ in pairs) > QUICK_BYTES_MAX:
+            await self._spread(jobs)
+        else:
+            for job in jobs:
+                job()
+
     async def all_finite(self, data: Array) -> bool:
         variant = ("finite", data.dtype)
         if data.nbytes <= QUICK_BYTES_MAX and variant in self._warm:

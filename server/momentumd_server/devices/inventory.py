@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,11 +110,19 @@ class Inventory:
             for index in range(options.cpu_count)
         ]
 
-    async def start_accelerators(self, emulation: Emulation) -> None:
+    async def start_accelerators(self, emulation: Emulation, released_tpus: Sequence[tuple[int, str]] = ()) -> None:
+        """`released_tpus` are the limits and descriptions of TPUs that were shut down. They are not taken again."""
         for device_type, platform in choose_platforms(self._options, emulation).items():
-            self.accelerators[device_type] = Accelerator(device_type, platform, XlaBackend(device_type, platform))
+            state = State.RELEASED if device_type == "TPU" and released_tpus else State.READY
+            backend = XlaBackend(device_type, platform, launch=state is State.READY)
+            self.accelerators[device_type] = Accelerator(device_type, platform, backend, state)
         for accelerator in self.accelerators.values():
-            self._add_devices(accelerator, await accelerator.backend.started(), emulation)
+            if accelerator.state is State.READY:
+                self._add_devices(accelerator, await accelerator.backend.started(), emulation)
+                continue
+            for index, (limit_bytes, kind) in enumerate(released_tpus):
+                name = self._task.device("TPU", index)
+                self.devices.append(Device(name, "TPU", index, Ledger(limit_bytes), kind, accelerator, index))
 
     async def close(self) -> None:
         self.host.close()

@@ -30,14 +30,24 @@ STAGING_RESERVE_BYTES = 6 * WINDOW_BYTES  # Kept back from a real device's memor
 START_TIMEOUT_S = 100.0
 _CHANNELS = 2  # Calls in flight: one can be copied while another runs.
 _PIECE_BYTES = WINDOW_BYTES - 256
+ROW_BYTES_MAX = _PIECE_BYTES - 8
 
 
 class XlaBackend:
-    def __init__(self, device_type: str, platform: Platform) -> None:
+    def __init__(self, device_type: str, platform: Platform, launch: bool = True) -> None:
+        """Without `launch` it stands for a process that has already ended."""
         self.device_type = device_type
         self._channels: queue.LifoQueue[tuple[Connection, Region]] = queue.LifoQueue()
         self._threads = ThreadPoolExecutor(_CHANNELS, f"xla-{device_type}")
         self._keys = itertools.count()
+        self._process: subprocess.Popen[bytes] | None = None
+        self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        if launch:
+            self._launch(device_type, platform)
+        else:
+            self.exited.set_result(0)
+
+    def _launch(self, device_type: str, platform: Platform) -> None:
         pairs = [socket.socketpair() for _ in range(_CHANNELS)]
         regions = [Region(WINDOW_BYTES) for _ in pairs]
         fds = [(theirs.fileno(), region.fd) for (_, theirs), region in zip(pairs, regions, strict=True)]
@@ -61,9 +71,9 @@ class XlaBackend:
         for (ours, theirs), region in reversed(list(zip(pairs, regions, strict=True))):
             theirs.close()
             self._channels.put((Connection(ours.detach()), region))
-        loop = asyncio.get_running_loop()
-        self.exited: asyncio.Future[int] = loop.create_future()
-        threading.Thread(target=self._report_exit, args=(loop,), daemon=True).start()
+        threading.Thread(
+            target=self._report_exit, args=(self._process, asyncio.get_running_loop()), daemon=True
+        ).start()
 
     async def started(self) -> list[dict[str, Any]]:
         """The `kind` and `memory_bytes` of each physical device."""
@@ -79,7 +89,8 @@ class XlaBackend:
         return list(greeting["devices"])
 
     def kill(self) -> None:
-        self._process.kill()
+        if self._process:
+            self._process.kill()
         self._threads.shutdown(wait=False)
 
     async def end(self) -> None:
@@ -99,9 +110,6 @@ class XlaBackend:
             self._threads.submit(self._call, {"op": "free", "block": block.memory})
 
     async def run(self, work: Sequence[Work], progress: Progress | None = None) -> None:
-        for each in work:
-            if each.ids is not None and each.block.width * each.data.itemsize + 8 > _PIECE_BYTES:
-                raise ResourceExhausted(f"on a {self.device_type}, a row may have {_PIECE_BYTES} bytes", "TOO_LARGE")
         pieces = (piece for each in _with_reads_apart(work) for piece in split(each, _PIECE_BYTES))
         await self._in_thread(self._run, list(batches(pieces, WINDOW_BYTES)))
 
@@ -112,8 +120,8 @@ class XlaBackend:
             raise self._lost() from None
         return await asyncio.wrap_future(running)
 
-    def _report_exit(self, loop: asyncio.AbstractEventLoop) -> None:
-        status = self._process.wait()
+    def _report_exit(self, process: subprocess.Popen[bytes], loop: asyncio.AbstractEventLoop) -> None:
+        status = process.wait()
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(self.exited.set_result, status)
 

@@ -34,6 +34,9 @@ class TransportCounts:
 
 class Counters:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.transports = {name: TransportCounts() for name in TRANSPORTS}
         self.updates = dict.fromkeys(Kind, 0)
         self.repeats = 0

@@ -110,8 +110,9 @@ class RuntimeCollector(Collector):
         yield family("requests_queued", "Requests that wait for that memory.", [], [(allowance.waiting,)])
 
 
-def make_registry(runtime: Runtime, counters: Counters) -> CollectorRegistry:
+def make_registry(runtime: Runtime, counters: Counters, *more: Collector) -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(RuntimeCollector(runtime, counters))
+    for collector in (RuntimeCollector(runtime, counters), *more):
+        registry.register(collector)
     return registry

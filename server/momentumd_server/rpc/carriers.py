@@ -17,8 +17,8 @@ from momentumd_protos.v1.worker_pb2 import Frame
 _GO_AHEAD = Frame(go_ahead=True).SerializeToString()
 
 
-def _last_frame(parts: Sequence[Bytes], versions: Sequence[int]) -> bytes:
-    return frames.encode_frame(parts, Frame(reply=Reply(versions=versions)).SerializeToString())
+def _last_frame(parts: Sequence[Bytes], reply: Reply) -> bytes:
+    return frames.encode_frame(parts, Frame(reply=reply).SerializeToString())
 
 
 def stalled(stall_s: float) -> DeadlineExceeded:
@@ -44,8 +44,8 @@ class UnaryCarrier:
     async def send(self, parts: Sequence[memoryview]) -> None:
         self._early += map(bytes, parts)
 
-    async def finish(self, parts: Sequence[memoryview], versions: Sequence[int]) -> None:
-        self.answer = _last_frame([*self._early, *parts], versions)
+    async def finish(self, parts: Sequence[memoryview], reply: Reply) -> None:
+        self.answer = _last_frame([*self._early, *parts], reply)
 
 
 class Stream:
@@ -106,8 +106,8 @@ class StreamCarrier:
         for chunk in Cursor(parts).chunks(frames.CHUNK_BYTES):
             await self._stream.write(frames.encode_frame(chunk))
 
-    async def finish(self, parts: Sequence[memoryview], versions: Sequence[int]) -> None:
+    async def finish(self, parts: Sequence[memoryview], reply: Reply) -> None:
         if sum(map(len, parts)) > frames.CHUNK_BYTES:
             await self.send(parts)
             parts = []
-        await self._stream.write(_last_frame(parts, versions))
+        await self._stream.write(_last_frame(parts, reply))

@@ -14,6 +14,7 @@ from momentumd_protos import frames, wire
 from momentumd_protos.errors import Error, ResourceExhausted
 from momentumd_protos.v1.request_pb2 import Reply
 from momentumd_protos.v1.worker_pb2 import Frame, Route
+from momentumd_server.rpc import access
 from momentumd_server.rpc.carriers import Stream
 from momentumd_server.rpc.fanout import outcomes_of
 from momentumd_server.rpc.grpc_server import Handler
@@ -34,7 +35,9 @@ class Forwarder:
         return {"Forward": self._forward, "ForwardStream": self._forward_stream}
 
     async def _forward(self, message: bytes, deadline: Deadline) -> Any:
-        route = frames.decode_frame(message)[0].route
+        frame = frames.decode_frame(message)[0]
+        access.check_request(frame.request)  # The other task sees only this one's credentials.
+        route = frame.route
         view = await self._sessions.view(route.session, deadline)
         return await self._peers.call_once(view.peer(route.task), "Execute", message, deadline)
 
@@ -45,9 +48,11 @@ class Forwarder:
         if peer.is_self:
             await self._worker.run_stream(stream, message)
             return
-        call = self._peers.stream(peer, "ExecuteStream")
+        call, token = self._peers.stream(peer, "ExecuteStream"), self._peers.token
         try:
             while message is not None:
+                if self._peers.token != token:
+                    raise wire.unreachable(str(peer), "the master's token has been renewed")
                 if not await self._relay(message, stream, call):
                     raise wire.unreachable(str(peer), "its reply was cut short")
                 message = await stream.next_request()
@@ -59,6 +64,7 @@ class Forwarder:
     async def _relay(self, first: bytes, stream: Stream, call: Any) -> bool:
         """Passes one exchange on, and says whether it ended with a reply."""
         asked, data = frames.decode_frame(first)
+        access.check_request(asked.request)
         with suppress(asyncio.InvalidStateError):  # The task has ended the call; reading says why.
             await call.write(first)
         while (message := await call.read()) is not grpc.aio.EOF:
@@ -74,8 +80,9 @@ class Forwarder:
     async def _upload(stream: Stream, call: Any, size_bytes: int) -> None:
         with suppress(asyncio.InvalidStateError):
             while size_bytes > 0 and (message := await stream.read()):
-                size_bytes -= len(frames.decode_frame(message)[1])
-                await call.write(message)
+                data = frames.decode_frame(message)[1]
+                size_bytes -= len(data)
+                await call.write(frames.encode_frame([data]))  # Only the data: no request may slip by unchecked.
             if size_bytes > 0:
                 await call.done_writing()
 
@@ -92,6 +99,7 @@ class MasterFabric:
         return await self._master[method](request, deadline)
 
     async def exchange(self, exchange: Exchange, deadline: Deadline) -> Reply:
+        access.check_request(exchange.request)
         if exchange.request.payload_bytes > frames.UNARY_BYTES_MAX:
             raise ResourceExhausted(
                 "a call through the Master moves at most 15 MiB; use the Python client", "TOO_LARGE"

@@ -15,6 +15,8 @@ from momentumd_protos import wire
 from momentumd_protos.errors import Error, FailedPrecondition, InvalidArgument, Unavailable
 from momentumd_protos.v1.worker_pb2 import Frame
 from momentumd_server.config.limits import Limits
+from momentumd_server.config.security import Security
+from momentumd_server.rpc import access
 from momentumd_server.rpc.carriers import Stream
 
 log = logging.getLogger(__name__)
@@ -27,17 +29,38 @@ _DETAILS_BYTES_MAX = 2000  # A status travels percent-encoded in metadata, which
 
 
 class GrpcServer:
-    def __init__(self, task: str, limits: Limits, default_timeout_s: float) -> None:
+    def __init__(self, task: str, limits: Limits, default_timeout_s: float, security: Security) -> None:
         self._task = task
         self._limits = limits
         self._default_timeout_s = default_timeout_s
+        self._security = security
         self._calls = 0
         self._streams: dict[Stream, asyncio.Task[Any] | None] = {}
-        self._server = grpc.aio.server(options=wire.SERVER_OPTIONS)
+        self._server = grpc.aio.server(
+            options=[*wire.SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", limits.connections)]
+        )
         self._health = health.aio.HealthServicer()
 
     def bind(self, address: str) -> int:
-        return self._server.add_insecure_port(address)
+        if not (served := self._security.pem):
+            return self._server.add_insecure_port(address)
+
+        def configuration() -> Any:
+            assert served and served.key and served.cert
+            return grpc.ssl_server_certificate_configuration([(served.key, served.cert)], served.ca)
+
+        def renewed() -> Any:
+            """gRPC calls it before each handshake."""
+            nonlocal served
+            if served is self._security.pem:
+                return None
+            served = self._security.pem
+            return configuration()
+
+        credentials = grpc.dynamic_ssl_server_credentials(
+            configuration(), renewed, self._security.files.checks_certificates
+        )
+        return self._server.add_secure_port(address, credentials)
 
     async def start(self, handlers: Mapping[str, Handler]) -> None:
         for service in _SERVICES:
@@ -72,7 +95,7 @@ class GrpcServer:
         async def handle(message: Any, context: Any) -> Any:
             self._calls += 1
             try:
-                deadline = self._admit(context)
+                deadline = self._admit(method, context)
                 if method.streams:
                     return await self._serve_stream(handler, context, deadline)
                 if method.request is Frame:
@@ -103,10 +126,11 @@ class GrpcServer:
             else grpc.unary_unary_rpc_method_handler(handle)
         )
 
-    def _admit(self, context: Any) -> Deadline:
+    def _admit(self, method: wire.Method, context: Any) -> Deadline:
+        access.enter_call(self._security, method.name, metadata := context.invocation_metadata())
         if self._calls > self._limits.calls:
             raise Unavailable(f"{self._task} is running its limit of {self._limits.calls} calls", "OVERLOADED")
-        for key, value in context.invocation_metadata():
+        for key, value in metadata:
             if key == wire.TASK_KEY and value != self._task:
                 raise FailedPrecondition(
                     f"the address of {value:.200} is served by {self._task}; "

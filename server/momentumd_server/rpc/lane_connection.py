@@ -19,7 +19,9 @@ from momentumd_protos.errors import Error, InvalidArgument
 from momentumd_protos.frames import LANE_PREFIX, Cursor
 from momentumd_protos.regions import map_sealed
 from momentumd_protos.v1.request_pb2 import Reply, Request
+from momentumd_server.rpc import access
 from momentumd_server.rpc.carriers import stalled
+from momentumd_server.rpc.residency import Residency
 from momentumd_server.rpc.spinning import Spinner
 from momentumd_server.runtime.runtime import Runtime
 from momentumd_server.waiting import uninterrupted
@@ -35,12 +37,15 @@ _PARTING_S = 2.0
 class LaneConnection:
     reply_bytes_max = math.inf
 
-    def __init__(self, transport: str, connected: socket.socket, runtime: Runtime, spinner: Spinner) -> None:
+    def __init__(
+        self, transport: str, connected: socket.socket, runtime: Runtime, spinner: Spinner, residency: Residency
+    ) -> None:
         self.transport = transport
         self.region: Array | None = None
         self._socket = connected
         self._runtime = runtime
         self._spinner = spinner
+        self._residency = residency
         self._spinning = False
         self._poll = select.poll()
         self._poll.register(connected, select.POLLIN)
@@ -64,7 +69,10 @@ class LaneConnection:
             try:
                 await self._open(admit)
                 while True:
-                    await self._runtime.execute(await self._next_request(), self)
+                    access.check_request(request := await self._next_request())
+                    touched_bytes = await self._runtime.execute(request, self)
+                    if touched_bytes > _READ_AHEAD_BYTES and self.region is not None:
+                        self._residency.note(self, self.region, touched_bytes)
             except Error as error:
                 await self._part(error)
             except OSError:
@@ -78,6 +86,7 @@ class LaneConnection:
             self._unwatch()
             self._socket.close()
             self.region = None
+            self._residency.end(self)
             if self._thread:
                 self._thread.shutdown(wait=False)
 
@@ -93,8 +102,8 @@ class LaneConnection:
     async def send(self, parts: Sequence[memoryview]) -> None:
         await self._write(_data_frame(parts))
 
-    async def finish(self, parts: Sequence[memoryview], versions: Sequence[int]) -> None:
-        last = _reply_frame(Reply(versions=versions))
+    async def finish(self, parts: Sequence[memoryview], reply: Reply) -> None:
+        last = _reply_frame(reply)
         if parts:
             await self._write([*_data_frame(parts), memoryview(last)])
             return
@@ -118,7 +127,7 @@ class LaneConnection:
         finally:
             for fd in fds:
                 os.close(fd)
-        await self.finish([], [])
+        await self.finish([], Reply())
 
     async def _next_request(self) -> Request:
         if not self._unread:

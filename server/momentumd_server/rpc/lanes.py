@@ -13,8 +13,10 @@ from momentumd_protos.errors import Unauthenticated, Unavailable
 from momentumd_protos.names import Address
 from momentumd_protos.v1.worker_pb2 import LaneOffer
 from momentumd_server.monitoring.counters import Counters
+from momentumd_server.rpc import access
 from momentumd_server.rpc.lane_connection import LaneConnection
 from momentumd_server.rpc.listening import listen
+from momentumd_server.rpc.residency import Residency
 from momentumd_server.rpc.spinning import Spinner
 from momentumd_server.runtime.runtime import Runtime
 
@@ -29,8 +31,11 @@ class Lanes:
         self._runtime = runtime
         self._open = counters.open_lanes
         self._spinner = Spinner(runtime, spin_s)
+        self._residency = Residency(runtime.limits.in_flight_bytes)
         self._offer = LaneOffer(spin_s=spin_s)
-        self._tickets: OrderedDict[bytes, float] = OrderedDict()  # When each ends, soonest first.
+        self._tickets: OrderedDict[bytes, tuple[float, access.Caller | None]] = (
+            OrderedDict()
+        )  # When each ends, and whose.
         self._accepting: list[asyncio.Task[None]] = []
         self._serving: set[asyncio.Task[None]] = set()
         self._connections: set[LaneConnection] = set()
@@ -58,7 +63,7 @@ class Lanes:
 
     def offer(self) -> LaneOffer:
         ticket = secrets.token_bytes(32)
-        self._tickets[ticket] = time.monotonic() + _TICKET_S
+        self._tickets[ticket] = time.monotonic() + _TICKET_S, access.CALLER.get()
         if len(self._tickets) > _TICKETS_MAX:
             self._tickets.popitem(last=False)
         offer = LaneOffer(ticket=ticket)
@@ -89,14 +94,18 @@ class Lanes:
 
         def admit(ticket: bytes) -> None:
             nonlocal admitted
-            if self._tickets.pop(ticket, 0) < time.monotonic():
+            until_s, caller = self._tickets.pop(ticket, (0, None))
+            if until_s < time.monotonic():
                 raise Unauthenticated("the ticket is unknown, used or too old; call OfferLanes", "BAD_TICKET")
             if sum(self._open.values()) >= (limit := self._runtime.limits.connections):
                 raise Unavailable(f"{self._runtime.task} has its limit of {limit} lane connections", "OVERLOADED")
+            access.CALLER.set(caller)
             admitted = True
             self._open[lane] += 1
 
-        self._connections.add(connection := LaneConnection(lane, connected, self._runtime, self._spinner))
+        self._connections.add(
+            connection := LaneConnection(lane, connected, self._runtime, self._spinner, self._residency)
+        )
         try:
             await connection.serve(admit)
         finally:

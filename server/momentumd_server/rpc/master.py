@@ -9,14 +9,15 @@ from momentumd._logic.deadline import Deadline
 from momentumd_protos import frames, wire
 from momentumd_protos.errors import Error, InvalidArgument, NotFound
 from momentumd_protos.layout import DEVICE_TYPES, Manifest
-from momentumd_protos.layout_codec import decode_manifest, decode_spec, encode_manifest
+from momentumd_protos.layout_codec import decode_manifest, decode_shards, decode_spec, encode_manifest
 from momentumd_protos.names import DeviceSpec, parse_short_name
 from momentumd_protos.v1 import master_pb2 as pb
 from momentumd_protos.v1 import worker_pb2
 from momentumd_protos.v1.worker_pb2 import ClaimNameRequest, Device, Done, NameState, TaskCommand
 from momentumd_server.config import TaskConfig
 from momentumd_server.core.lifecycle import State
-from momentumd_server.core.placement import Candidate, place
+from momentumd_server.core.placement import Candidate, place, without
+from momentumd_server.rpc import access
 from momentumd_server.rpc.fanout import outcomes_of, results_of
 from momentumd_server.rpc.grpc_server import Handler
 from momentumd_server.rpc.peers import Peer, Peers
@@ -126,11 +127,15 @@ class Master:
         claim = ClaimNameRequest(name=request.name)
         state: NameState = await self._peers.call(view.registrar, "ClaimName", claim, deadline)
         # A busy name may be this caller's own, from a try whose answer was lost.
-        if state.state != NameState.READY and request.HasField("spec"):
-            spec = decode_spec(request.spec)
-            manifest = Manifest(
-                request.id, request.name, spec, place(spec, await self._candidates(view, where, deadline))
-            )
+        if (state.state != NameState.READY or request.restores) and request.HasField("spec"):
+            access.require_writer("create an object")
+            spec, shards = decode_spec(request.spec), decode_shards(request.shards if request.restores else [])
+            if not shards:
+                candidates = await self._candidates(view, where, deadline)
+                if state.state == NameState.READY:
+                    candidates = without(decode_manifest(state.manifest), candidates)
+                shards = place(spec, candidates)
+            manifest = Manifest(request.id, request.name, spec, shards, restored=request.restores)
             claim.manifest.CopyFrom(encode_manifest(manifest))
             state = await self._peers.call(view.registrar, "ClaimName", claim, deadline)
             if state.state == NameState.CLAIMED and self._config.log_placement:

@@ -11,8 +11,10 @@ import grpc
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.session import retrying
 from momentumd_protos import wire
+from momentumd_protos.credentials import bearer
 from momentumd_protos.names import Address, TaskName
 from momentumd_protos.v1.worker_pb2 import Frame
+from momentumd_server.config.security import Security
 from momentumd_server.rpc.grpc_server import Handler
 
 _IDLE_S = 7200.0  # Longer than any call waits.
@@ -33,14 +35,20 @@ class Peer:
 
 
 class Peers:
-    def __init__(self) -> None:
+    def __init__(self, security: Security) -> None:
+        self._security = security
+        self._pem = security.pem  # What the channels were made with.
         self.local: Mapping[str, Handler] = {}  # This task's Worker.
         self._channels: dict[Address, grpc.aio.Channel] = {}
         self._used_s: dict[Address, float] = {}
 
+    @property
+    def token(self) -> str | None:
+        return self._security.token
+
     async def close(self, idle_s: float = 0) -> None:
         for address, used_s in list(self._used_s.items()):
-            if time.monotonic() - used_s >= idle_s:
+            if time.monotonic() - used_s >= idle_s and address in self._used_s:
                 del self._used_s[address]
                 await self._channels.pop(address).close()
 
@@ -73,11 +81,17 @@ class Peers:
         return stub(metadata=self._metadata(peer))
 
     def _channel(self, peer: Peer) -> grpc.aio.Channel:
+        if self._pem is not self._security.pem:  # Calls that are running keep their channels alive until they end.
+            self._pem, self._channels, self._used_s = self._security.pem, {}, {}
         if peer.address not in self._channels:
-            self._channels[peer.address] = grpc.aio.insecure_channel(f"dns:///{peer.address}", wire.CHANNEL_OPTIONS)
+            target = f"dns:///{peer.address}"
+            self._channels[peer.address] = (
+                grpc.aio.secure_channel(target, self._pem.for_channel(), wire.CHANNEL_OPTIONS)
+                if self._pem
+                else grpc.aio.insecure_channel(target, wire.CHANNEL_OPTIONS)
+            )
         self._used_s[peer.address] = time.monotonic()
         return self._channels[peer.address]
 
-    @staticmethod
-    def _metadata(peer: Peer) -> tuple[tuple[str, str], ...]:
-        return ((wire.TASK_KEY, peer.own_name),) if peer.own_name else ()
+    def _metadata(self, peer: Peer) -> tuple[tuple[str, str], ...]:
+        return (*bearer(self._security.token), *([(wire.TASK_KEY, peer.own_name)] if peer.own_name else ()))

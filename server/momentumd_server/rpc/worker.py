@@ -10,6 +10,7 @@ from momentumd_protos.layout_codec import encode_manifest
 from momentumd_protos.v1 import worker_pb2 as pb
 from momentumd_server.config import TaskConfig
 from momentumd_server.monitoring.counters import LANES, Counters
+from momentumd_server.rpc import access
 from momentumd_server.rpc.carriers import Stream, StreamCarrier, UnaryCarrier
 from momentumd_server.rpc.grpc_server import Handler
 from momentumd_server.rpc.lanes import Lanes
@@ -50,12 +51,14 @@ class Worker:
     async def run_stream(self, stream: Stream, message: bytes | None) -> None:
         while message is not None:
             frame, data = frames.decode_frame(message)
+            access.check_request(frame.request)
             await self._runtime.execute(frame.request, StreamCarrier(_transport_of(frame), stream, data))
             del frame, data, message
             message = await stream.next_request()
 
     async def _execute(self, message: bytes, _: Deadline) -> bytes:
         frame, payload = frames.decode_frame(message)
+        access.check_request(frame.request)
         carrier = UnaryCarrier(_transport_of(frame), payload)
         await self._runtime.execute(frame.request, carrier)
         return carrier.answer
@@ -72,10 +75,6 @@ class Worker:
 
     def _info(self) -> pb.TaskInfo:
         inventory = self._runtime.store.inventory
-        # Variables of a TPU that is shut down take host memory, and are shown on the first CPU.
-        parked_bytes = inventory.host_ledger.used_bytes - sum(
-            each.used_bytes for each in inventory.devices if each.type == "CPU"
-        )
         return pb.TaskInfo(
             task=str(self._config.task),
             address=str(self._config.cluster.tasks[self._config.task]),
@@ -89,7 +88,7 @@ class Worker:
                     index=device.index,
                     emulated=device.emulated,
                     memory_limit_bytes=device.ledger.limit_bytes,
-                    memory_used_bytes=device.used_bytes + (parked_bytes if device is inventory.devices[0] else 0),
+                    memory_used_bytes=device.used_bytes,
                     state=device.state.value,
                     description=device.description,
                 )
@@ -104,6 +103,7 @@ class Worker:
                 id=each.manifest.id,
                 name=each.manifest.name,
                 version=each.version,
+                updated=each.stamp > 0,
                 manifest=encode_manifest(each.manifest) if request.want_manifests else None,
                 bytes=sum(shard.block.nbytes for shard in each.shards.values()),
             )

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import DataLoss, DeadlineExceeded, Error
 from momentumd_server.core.lifecycle import Event, State
-from momentumd_server.devices.inventory import Accelerator
+from momentumd_server.devices.inventory import Accelerator, Device
 from momentumd_server.devices.work import Backend, Block, Read, Write
 from momentumd_server.devices.xla import XlaBackend
 from momentumd_server.runtime.store import Holding, Store, StoredShard
@@ -23,6 +23,7 @@ class Accelerators:
         self._inventory = store.inventory
         self._changing = {name: asyncio.Lock() for name in self._inventory.accelerators}
         self.closing = False
+        self.on_crash: Callable[[], None] = lambda: None
         for accelerator in self._inventory.accelerators.values():
             self._watch(accelerator)
 
@@ -40,6 +41,8 @@ class Accelerators:
                     tpu.on(Event.SHUT_DOWN)
                 waiting_for = "the process that holds its TPU to exit"
                 await tpu.backend.end()
+                waiting_for = "its disk"
+                await self._note_tpus([each for each in self._inventory.devices if each.accelerator is tpu])
         except TimeoutError:
             raise DeadlineExceeded(
                 f"{self._store.task} waited {timeout_s:.3g} s for {waiting_for}", "TPU_BUSY"
@@ -51,6 +54,11 @@ class Accelerators:
             async with self._changing["TPU"]:
                 if tpu.state is State.RELEASED:
                     await uninterrupted(self._restore(tpu))
+                await self._note_tpus([])
+
+    async def _note_tpus(self, released: list[Device]) -> None:
+        if self._store.keeper:
+            await uninterrupted(self._store.keeper.note_tpus(released))
 
     async def restart_if_crashed(self, accelerators: Iterable[Accelerator]) -> None:
         for accelerator in accelerators:
@@ -68,14 +76,12 @@ class Accelerators:
 
     async def _park(self, tpu: Accelerator) -> None:
         """Moves every shard to host memory, or none."""
-        host, ledger = self._inventory.host, self._inventory.host_ledger
+        host, first_cpu = self._inventory.host, self._inventory.devices[0]
         tpu.on(Event.SHUT_DOWN)
         try:
             async with self._locked(tpu) as shards:
                 size_bytes = sum(shard.block.nbytes for shard in shards)
-                ledger.charge(
-                    size_bytes, "the TPU's variables, so it keeps its TPU,", f"the host of {self._store.task}"
-                )
+                first_cpu.charge(size_bytes, "the TPU's variables (so the task keeps its TPU)")
                 try:
                     copies = [await _like(shard.block, host, 0) for shard in shards]
                     planes = _planes([shard.block for shard in shards], copies)
@@ -83,7 +89,7 @@ class Accelerators:
                     if tpu.state is State.CRASHED:
                         raise DataLoss(f"the TPU of {self._store.task} crashed while it was shut down", "DEVICE_LOST")
                 except BaseException:
-                    ledger.refund(size_bytes)
+                    first_cpu.refund(size_bytes)
                     raise
                 tpu.backend.kill()
                 for shard, copy in zip(shards, copies, strict=True):
@@ -145,10 +151,11 @@ class Accelerators:
                 f"the process that held the {accelerator.type} of {self._store.task} crashed (status {status.result()})"
             )
             lost = self._holdings_on(accelerator)
-            log.error("%s; %d objects are lost", cause, len(lost))
+            log.error("%s; it held %d objects", cause, len(lost))
             for holding in lost:
                 message = f"{holding.manifest} is lost: {cause}. Delete it and create it again"
                 self._store.end(holding, DataLoss(message, "DEVICE_LOST"))
+            self.on_crash()
 
         backend.exited.add_done_callback(exited)
 

@@ -64,7 +64,7 @@ def _change(step: Step, access: Access) -> Work:
         return RawMomentum(
             access.shard.block, access.start, access.ids, access.data, accum, lr, momentum, raw.use_nesterov
         )
-    return Write(access.shard.block, access.start, access.ids, access.data)
+    return Write(access.shard.block, access.start, access.ids, access.data, access.span.plane)
 
 
 def _update(step: Step, access: Access) -> Update:

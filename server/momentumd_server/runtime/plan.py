@@ -1,19 +1,20 @@
 """Checks a request against the store, before its payload is read. Kernels check nothing, so all of it is here."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from momentumd_protos import dtypes
+from momentumd_protos import dtypes, frames
 from momentumd_protos.dtypes import Array, DType
-from momentumd_protos.errors import DataLoss, InvalidArgument, ResourceExhausted
+from momentumd_protos.errors import InvalidArgument, ResourceExhausted
 from momentumd_protos.layout import Kind
 from momentumd_protos.regions import aligned
 from momentumd_protos.rules import checked_rate
 from momentumd_protos.sizes import format_size
 from momentumd_protos.v1.request_pb2 import Op, Request, Span
+from momentumd_server.devices.xla import ROW_BYTES_MAX
 from momentumd_server.runtime.store import Holding, Store, StoredShard
 
 # Reading an enum from a protobuf class is slow.
@@ -51,13 +52,25 @@ class Step:
 
 
 class Plan:
-    __slots__ = ("changes", "draws", "holdings", "payload_bytes", "reply_bytes", "staging_bytes", "steps")
+    __slots__ = (
+        "changes",
+        "draws",
+        "holdings",
+        "payload",
+        "payload_bytes",
+        "reply_bytes",
+        "staging_bytes",
+        "steps",
+        "writes",
+    )
 
     def __init__(self, request: Request, store: Store, bytes_max: int) -> None:
         self.steps: list[Step] = []
         self.holdings: list[Holding] = []  # In the order of their locks.
         self.payload_bytes = self.reply_bytes = self.staging_bytes = 0
         self.changes = False  # It raises a version.
+        self.writes = False  # It does that, or loads initial values.
+        self.payload: Sequence[memoryview] = ()  # Its parts in order, if it is in the daemon's own memory.
         self.draws = False  # It has random values made for it, and no payload.
         for op in request.ops:
             self.steps.append(self._step(op, store))
@@ -80,18 +93,20 @@ class Plan:
 
     def _step(self, op: Op, store: Store) -> Step:
         kind, by_rows = op.kind, op.by_rows
-        holding = self._holding(store, op.object_id, op.seen_version)
+        holding = self._holding(store, op.object_id)
         writes, reads = op.writes, op.reads
         if len(writes) + len(reads) > SPANS_MAX:
             raise ResourceExhausted(f"an op may have {SPANS_MAX} spans", "TOO_LARGE")
-        step = Step(op, kind, holding, _accesses(holding, writes, by_rows), _accesses(holding, reads, by_rows))
+        step = Step(
+            op, kind, holding, _accesses(holding, writes, by_rows, kind == LOAD), _accesses(holding, reads, by_rows)
+        )
         if len(step.writes) > 1:
             _require_apart(step.writes)
         draws = False
         if kind == UPDATE:
             _check_update(step)
         elif kind == RAW_MOMENTUM:
-            step.accum = self._holding(store, op.raw.accum_id, op.raw.accum_seen_version)
+            step.accum = self._holding(store, op.raw.accum_id)
             _check_raw(step, step.accum)
         elif kind == LOAD:
             if draws := op.HasField("fill"):
@@ -100,6 +115,7 @@ class Plan:
         elif kind != ASSIGN and (kind != READ or step.writes):
             raise InvalidArgument(f"an op of kind {kind} cannot be used like this", "BAD_REQUEST")
         self.changes |= kind in CHANGING
+        self.writes |= kind != READ
         for access in step.writes:
             self._stage(access)
             self.payload_bytes += 0 if draws else access.nbytes
@@ -118,19 +134,12 @@ class Plan:
             self.staging_bytes += aligned(8 * access.rows)
             self.payload_bytes += 8 * access.rows
 
-    def _holding(self, store: Store, object_id: str, seen_version: int) -> Holding:
-        holding = store.find(object_id)
-        if seen_version > holding.version:
-            raise DataLoss(
-                f"{store.task} has {holding.manifest} at version {holding.version}, "
-                f"but this client has seen version {seen_version}",
-                "STATE_LOST",
-            )
-        self.holdings.append(holding)
+    def _holding(self, store: Store, object_id: str) -> Holding:
+        self.holdings.append(holding := store.find(object_id))
         return holding
 
-    def bind_staged(self, memory: Array) -> list[Array]:
-        """Lays the request out in the daemon's own memory, and gives the parts of the payload in order."""
+    def bind_staged(self, memory: Array) -> None:
+        """Lays the request out in the daemon's own memory."""
         parts = []
         for step in self.steps:
             for accesses in (step.writes, step.reads):
@@ -143,7 +152,20 @@ class Plan:
                         parts.append(access.ids)
                     if accesses is step.writes and not self.draws:
                         parts.append(access.data)
-        return parts
+        self.payload = frames.byte_views(parts)
+
+    def copies_from(self, region: Array) -> list[tuple[Array, Array]]:
+        """After `bind_staged`: what to copy, to and from, for the payload. The reply will go straight to `region`."""
+        pairs = []
+        for step in self.steps:
+            for access in (*step.writes, *step.reads):
+                if access.ids is not None:
+                    pairs.append((access.ids, _shared(region, access.span.ids_at, access.ids.nbytes, dtypes.INT64)))
+            for access in step.writes:
+                pairs.append((access.data, _shared(region, access.span.at, access.nbytes, access.dtype)))
+            for access in step.reads:
+                access.data = _shared(region, access.span.at, access.nbytes, access.dtype)
+        return pairs
 
     def bind_shared(self, region: Array) -> None:
         """Uses the client's memory where it lies. The client can still write there, so row numbers are copied."""
@@ -163,7 +185,7 @@ def _shared(region: Array, at: int, size_bytes: int, dtype: DType) -> Array:
     return region[at : at + size_bytes].view(dtype)
 
 
-def _accesses(holding: Holding, spans: Iterable[Span], by_rows: bool) -> list[Access]:
+def _accesses(holding: Holding, spans: Iterable[Span], by_rows: bool, loads: bool = False) -> list[Access]:
     accesses = []
     for span in spans:
         shard = holding.shards.get(span.shard)
@@ -173,10 +195,19 @@ def _accesses(holding: Holding, spans: Iterable[Span], by_rows: bool) -> list[Ac
         if span.dtype != dtypes.NUMBER[dtype]:
             dtype = dtypes.from_number(span.dtype)
             narrowed = span.dtype == dtypes.BFLOAT16_NUMBER and shard.dtype == dtypes.FLOAT32
-            if not narrowed or holding.manifest.spec.kind is Kind.VARIABLE:
+            allowed = (narrowed and holding.manifest.spec.kind is not Kind.VARIABLE) or (
+                loads and dtype == shard.block.dtype
+            )
+            if not allowed:
                 raise InvalidArgument(f"{holding.manifest} is {shard.dtype}, not {dtype}", "DTYPE_MISMATCH")
         count = span.count
+        if span.plane and not (loads and span.plane < shard.block.planes):
+            raise InvalidArgument(f"plane {span.plane} of {holding.manifest} cannot be used here", "BAD_REQUEST")
         if by_rows:
+            if shard.device.accelerator and shard.block.width * dtype.itemsize > ROW_BYTES_MAX:
+                raise ResourceExhausted(f"on {shard.device}, a row may have {ROW_BYTES_MAX} bytes", "TOO_LARGE")
+            if count and not shard.rows:
+                raise InvalidArgument(f"{holding.manifest} has no rows", "INDEX_OUT_OF_RANGE")
             if holding.manifest.spec.kind is Kind.GROUP or not dtypes.is_trainable(dtype):
                 raise InvalidArgument(f"{holding.manifest} ({dtype}) cannot be used by rows", "KIND_MISMATCH")
             accesses.append(Access(span, shard, 0, count, dtype, count * shard.block.width * dtype.itemsize))

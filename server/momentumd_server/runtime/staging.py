@@ -38,13 +38,7 @@ class Staging:
                 "beside its variables; spread the object over more tasks",
                 "TOO_LARGE",
             )
-        try:
-            await self.allowance.take(size_bytes, timeout_s)
-        except TimeoutError:
-            raise DeadlineExceeded(
-                f"{self._task} had no room for the request in time, and applied nothing; see --max-in-flight",
-                "OVERLOADED",
-            ) from None
+        await self.reserve(size_bytes, timeout_s)
         for at in reversed(range(len(self._idle))):
             if self._idle[at][1].size == size_bytes:
                 return self._idle.pop(at)[1]
@@ -54,6 +48,16 @@ class Staging:
         except ResourceExhausted:
             self.allowance.give_back(size_bytes)
             raise
+
+    async def reserve(self, size_bytes: int, timeout_s: float) -> int:
+        try:
+            await self.allowance.take(size_bytes, timeout_s)
+        except TimeoutError:
+            raise DeadlineExceeded(
+                f"{self._task} had no room for the request in time, and applied nothing; see --max-in-flight",
+                "OVERLOADED",
+            ) from None
+        return size_bytes
 
     def give_back(self, memory: Array) -> None:
         if memory.size > UNMETERED_BYTES_MAX:

@@ -1,6 +1,5 @@
 """The objects that have shards on this task."""
 
-import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,13 +8,13 @@ from momentumd_protos.dtypes import DType
 from momentumd_protos.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from momentumd_protos.layout import Kind, Manifest
 from momentumd_protos.rules import Rule
+from momentumd_protos.v1.request_pb2 import Op, Request
 from momentumd_server.core.lifecycle import State
 from momentumd_server.core.placement import NOT_ON_TPU
 from momentumd_server.devices.inventory import Accelerator, Device, Inventory
 from momentumd_server.devices.work import Block
+from momentumd_server.runtime.keeper import Keeper
 from momentumd_server.waiting import Allowance, Signal
-
-log = logging.getLogger(__name__)
 
 _TOMBSTONES_MAX = 10_000
 
@@ -39,8 +38,16 @@ class Holding:
         self.lock = Allowance()  # Held to read or change any of the fields below, or a block's contents.
         self.shards: dict[int, StoredShard] = {}
         self.version = 0
+        self.stamp = 0  # Of its last update; zero until it has had one.
+        self.unsaved = True  # It differs from its file in the last snapshot.
         self.changed = Signal()
         self.trouble: Error | None = None  # Why it can no longer be used. Once set, it has no shards.
+
+    def note_update(self, stamp: int) -> None:
+        self.version += 1
+        self.stamp = stamp
+        self.unsaved = True
+        self.changed.wake()
 
     def check_usable(self) -> None:
         if self.trouble:
@@ -62,6 +69,7 @@ class Store:
     def __init__(self, task: str, inventory: Inventory, names_max: int) -> None:
         self.task = task
         self.inventory = inventory
+        self.keeper: Keeper | None = None  # Set once recovery is over, if there is a state directory.
         self._names_max = names_max
         self.holdings: dict[str, Holding] = {}  # By id.
         self._by_name: dict[tuple[str, str], Holding] = {}  # The newest of each registrar's name.
@@ -93,7 +101,7 @@ class Store:
                 raise InvalidArgument(f"{manifest} is {dtype}, which a TPU does not have: {device}", "BAD_DTYPE")
         return devices
 
-    async def create(self, manifest: Manifest, devices: dict[int, Device]) -> Holding:
+    async def create(self, manifest: Manifest, devices: dict[int, Device], version: int, request: Request) -> Holding:
         """Makes zeroed shards: all of them, or none."""
         rival = self._by_name.get((manifest.registrar, manifest.name))
         if rival and rival.manifest.id != manifest.id:
@@ -110,11 +118,15 @@ class Store:
             raise ResourceExhausted(f"{self.task} has its limit of {self._names_max} objects", "TOO_MANY_NAMES")
         holding = Holding(manifest, dict.fromkeys(each.accelerator for each in devices.values() if each.accelerator))
         for accelerator in holding.accelerators:
-            require_ready(accelerator, self.task, manifest)
+            if accelerator.state is not State.RELEASED or self.keeper:  # Only recovery makes shards that are parked.
+                require_ready(accelerator, self.task, manifest)
+        holding.version = version
         self.holdings[manifest.id] = self._by_name[manifest.registrar, manifest.name] = holding
         holding.lock.try_take()
         try:
             await self._allocate(holding, devices)
+            if self.keeper:
+                await self.keeper.record(request, None)
         except Error as error:
             self._forget(holding, error)
             raise
@@ -124,13 +136,18 @@ class Store:
 
     async def drop(self, object_id: str) -> None:
         holding = self.holdings.get(object_id)
+        if holding:
+            await holding.lock.take(1, None)
+            try:
+                if self.keeper:
+                    await self.keeper.record(Request(ops=[Op(kind=Op.DROP, object_id=object_id)]), None)
+                    await self.keeper.preserve_all(holding)
+                self._forget(holding, NotFound(f"{holding.manifest} has been deleted", "DELETED"))
+            finally:
+                holding.lock.give_back()
         self._deleted.setdefault(object_id, str(holding.manifest) if holding else "the object")
         if len(self._deleted) > _TOMBSTONES_MAX:
             self._deleted.popitem(last=False)
-        if holding:
-            await holding.lock.take(1, None)
-            self._forget(holding, NotFound(f"{holding.manifest} has been deleted", "DELETED"))
-            holding.lock.give_back()
 
     def end(self, holding: Holding, trouble: Error) -> None:
         """Frees its shards. It stays known, so that those who ask are told why it is gone."""
@@ -141,10 +158,8 @@ class Store:
         holding.changed.wake()
 
     def release(self, shard: StoredShard) -> None:
-        if shard.device.accelerator and shard.block.backend is self.inventory.host:
-            self.inventory.host_ledger.refund(shard.block.nbytes)
-        else:
-            shard.device.refund(shard.block.nbytes)
+        parked = shard.device.accelerator and shard.block.backend is self.inventory.host
+        (self.inventory.devices[0] if parked else shard.device).refund(shard.block.nbytes)
         shard.block.backend.free(shard.block)
 
     def _forget(self, holding: Holding, trouble: Error) -> None:
@@ -159,14 +174,16 @@ class Store:
         for index, device in devices.items():
             shard = manifest.shards[index]
             bucket, size_bytes = spec.buckets[shard.bucket], manifest.shard_bytes(shard)
-            device.charge(size_bytes, manifest)
-            backend = device.accelerator.backend if device.accelerator else self.inventory.host
+            parked = device.state is State.RELEASED
+            account = self.inventory.devices[0] if parked else device
+            account.charge(size_bytes, manifest)
+            backend = account.accelerator.backend if account.accelerator else self.inventory.host
             try:
                 block = await backend.allocate(
                     device.unit, spec.stored_dtype(bucket), shard.size, spec.row_width, bucket.planes
                 )
             except Error:
-                device.refund(size_bytes)
+                account.refund(size_bytes)
                 raise
             rows = _rows_of(manifest, shard.size)
             holding.shards[index] = StoredShard(index, device, block, bucket.rule, rows, bucket.dtype)

@@ -1,0 +1,116 @@
+from momentumd_protos.v1 import manifest_pb2 as _manifest_pb2
+from momentumd_protos.v1 import request_pb2 as _request_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class NameEntry(_message.Message):
+    __slots__ = ("manifest", "stage")
+    class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        GONE: _ClassVar[NameEntry.Stage]
+        CLAIMED: _ClassVar[NameEntry.Stage]
+        READY: _ClassVar[NameEntry.Stage]
+        DOOMED: _ClassVar[NameEntry.Stage]
+    GONE: NameEntry.Stage
+    CLAIMED: NameEntry.Stage
+    READY: NameEntry.Stage
+    DOOMED: NameEntry.Stage
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    manifest: _manifest_pb2.Manifest
+    stage: NameEntry.Stage
+    def __init__(self, manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., stage: _Optional[_Union[NameEntry.Stage, str]] = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("request", "name", "run", "time_s")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    TIME_S_FIELD_NUMBER: _ClassVar[int]
+    request: _request_pb2.Request
+    name: NameEntry
+    run: int
+    time_s: float
+    def __init__(self, request: _Optional[_Union[_request_pb2.Request, _Mapping]] = ..., name: _Optional[_Union[NameEntry, _Mapping]] = ..., run: _Optional[int] = ..., time_s: _Optional[float] = ...) -> None: ...
+
+class SavedShard(_message.Message):
+    __slots__ = ("index", "offset")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    offset: int
+    def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class SavedObject(_message.Message):
+    __slots__ = ("manifest", "version", "stamp", "file", "file_bytes", "shards", "checksums", "chunk_bytes")
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    FILE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    manifest: _manifest_pb2.Manifest
+    version: int
+    stamp: int
+    file: str
+    file_bytes: int
+    shards: _containers.RepeatedCompositeFieldContainer[SavedShard]
+    checksums: _containers.RepeatedScalarFieldContainer[int]
+    chunk_bytes: int
+    def __init__(self, manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., version: _Optional[int] = ..., stamp: _Optional[int] = ..., file: _Optional[str] = ..., file_bytes: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[SavedShard, _Mapping]]] = ..., checksums: _Optional[_Iterable[int]] = ..., chunk_bytes: _Optional[int] = ...) -> None: ...
+
+class SavedClient(_message.Message):
+    __slots__ = ("id", "oldest_unfinished", "applied", "last_s", "unknown_before_s")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
+    LAST_S_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_BEFORE_S_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    oldest_unfinished: int
+    applied: _containers.RepeatedScalarFieldContainer[int]
+    last_s: float
+    unknown_before_s: float
+    def __init__(self, id: _Optional[str] = ..., oldest_unfinished: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., last_s: _Optional[float] = ..., unknown_before_s: _Optional[float] = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("task", "time_s", "next_segment", "objects", "names", "clients", "forgotten_s", "stamp", "run_ends", "backup_id", "backup_tasks", "backup_key")
+    class RunEndsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    TIME_S_FIELD_NUMBER: _ClassVar[int]
+    NEXT_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    OBJECTS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_S_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    RUN_ENDS_FIELD_NUMBER: _ClassVar[int]
+    BACKUP_ID_FIELD_NUMBER: _ClassVar[int]
+    BACKUP_TASKS_FIELD_NUMBER: _ClassVar[int]
+    BACKUP_KEY_FIELD_NUMBER: _ClassVar[int]
+    task: str
+    time_s: float
+    next_segment: int
+    objects: _containers.RepeatedCompositeFieldContainer[SavedObject]
+    names: _containers.RepeatedCompositeFieldContainer[NameEntry]
+    clients: _containers.RepeatedCompositeFieldContainer[SavedClient]
+    forgotten_s: float
+    stamp: int
+    run_ends: _containers.ScalarMap[int, int]
+    backup_id: str
+    backup_tasks: _containers.RepeatedScalarFieldContainer[str]
+    backup_key: str
+    def __init__(self, task: _Optional[str] = ..., time_s: _Optional[float] = ..., next_segment: _Optional[int] = ..., objects: _Optional[_Iterable[_Union[SavedObject, _Mapping]]] = ..., names: _Optional[_Iterable[_Union[NameEntry, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[SavedClient, _Mapping]]] = ..., forgotten_s: _Optional[float] = ..., stamp: _Optional[int] = ..., run_ends: _Optional[_Mapping[int, int]] = ..., backup_id: _Optional[str] = ..., backup_tasks: _Optional[_Iterable[str]] = ..., backup_key: _Optional[str] = ...) -> None: ...

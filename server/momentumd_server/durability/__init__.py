@@ -1,0 +1,1 @@
+"""Keeps a task's state on disk: the journal, snapshots, recovery and backups."""

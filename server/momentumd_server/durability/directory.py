@@ -1,0 +1,135 @@
+"""A task's state directory: what lies where, and who may use it."""
+
+import fcntl
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from momentumd_protos.errors import FailedPrecondition, InvalidArgument, NotFound
+from momentumd_protos.saved_files import (
+    CHUNK_BYTES,
+    FILE_NAME,
+    MANIFEST_SUFFIX,
+    checked_backup_name,
+    damaged,
+    encode_snapshot,
+    publish,
+    read_backup,
+    read_snapshot,
+    sync_folder,
+)
+from momentumd_protos.v1.storage_pb2 import Snapshot
+from momentumd_server.durability.segments import segment_numbers, segment_path
+
+
+class StateDirectory:
+    """Every method blocks."""
+
+    def __init__(self, root: Path, task: str) -> None:
+        self.root = root
+        self.snapshots, self.journal, self._backups = root / "snapshot", root / "journal", root / "backups"
+        self.manifest = self.snapshots / f"state{MANIFEST_SUFFIX}"
+        self._released = root / "released-tpus.json"
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.is_new = not self.manifest.exists()
+            if self.is_new:
+                self._start(task)
+        except BlockingIOError:
+            raise FailedPrecondition(
+                f"another daemon is using {root}; give each task its own", "STATE_DIR_BUSY"
+            ) from None
+        except OSError as error:
+            raise FailedPrecondition(f"cannot use {root} as --state-dir: {error.strerror}", "BAD_STATE_DIR") from None
+        self.found = read_snapshot(self.manifest)
+        if self.found.task != task:
+            raise FailedPrecondition(f"{root} holds the state of {self.found.task}, not of {task}", "WRONG_STATE_DIR")
+        for draft in self._backups.glob(".draft-*"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _start(self, task: str) -> None:
+        if any(segment_path(self.journal, each).stat().st_size for each in segment_numbers(self.journal)) or any(
+            self.snapshots.glob("*.safetensors")
+        ):
+            raise damaged(self.manifest, "it is missing, though the directory has been used")
+        for folder in (self.snapshots, self.journal, self._backups):
+            folder.mkdir(exist_ok=True)
+        segment_path(self.journal, 1).touch(0o600)
+        for folder in (self.journal, self.root, self.root.parent):
+            sync_folder(folder)
+        publish(self.manifest, encode_snapshot(Snapshot(task=task, next_segment=1)))
+
+    def publish(self, snapshot: Snapshot) -> None:
+        sync_folder(self.snapshots)
+        publish(self.manifest, encode_snapshot(snapshot))
+
+    def tidy(self) -> None:
+        """Removes the files that the published snapshot does not use."""
+        used = {saved.file for saved in read_snapshot(self.manifest).objects}
+        for path in self.snapshots.glob("*.safetensors"):
+            if path.name not in used:
+                path.unlink()
+
+    def released_tpus(self) -> list[tuple[int, str]]:
+        try:
+            return [(int(limit_bytes), str(kind)) for limit_bytes, kind in json.loads(self._released.read_bytes())]
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise damaged(self._released, error) from None
+
+    def note_released_tpus(self, tpus: Sequence[tuple[int, str]]) -> None:
+        if tpus:
+            publish(self._released, json.dumps(tpus).encode())
+        else:
+            self._released.unlink(missing_ok=True)
+            sync_folder(self.root)
+
+    # Backups
+
+    def keep_backup(self, name: str, snapshot: Snapshot) -> None:
+        """A snapshot's files never change, so a backup links to them, and costs nothing until they are replaced."""
+        draft = self._backups / f".draft-{secrets.token_hex(8)}"
+        draft.mkdir(parents=True)
+        try:
+            for saved in snapshot.objects:
+                try:
+                    os.link(self.snapshots / saved.file, draft / saved.file)
+                except OSError:
+                    shutil.copyfile(self.snapshots / saved.file, draft / saved.file)
+                    with (draft / saved.file).open("rb") as copy:
+                        os.fsync(copy.fileno())
+            position = list(snapshot.backup_tasks).index(snapshot.backup_key)
+            publish(draft / f"part-{position}{MANIFEST_SUFFIX}", encode_snapshot(snapshot))
+            draft.rename(self._backup(name))
+            sync_folder(self._backups)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def backup_names(self) -> list[str]:
+        return sorted(path.name for path in self._backups.glob("[A-Za-z0-9]*") if path.is_dir())
+
+    def backup_parts(self, name: str, check: bool = False) -> list[Snapshot]:
+        return read_backup(self._backup(name), check)
+
+    def read_backup_file(self, name: str, file: str, offset: int, size: int) -> bytes:
+        if not FILE_NAME.fullmatch(file) or size > CHUNK_BYTES or offset >= 2**62:
+            raise InvalidArgument("that is not a part of a backup's file", "BAD_REQUEST")
+        try:
+            with (self._backup(name) / file).open("rb") as opened:
+                return os.pread(opened.fileno(), size, offset)
+        except FileNotFoundError:
+            raise NotFound(f"the backup {name!r} has no file {file}", "UNKNOWN_BACKUP") from None
+
+    def delete_backup(self, name: str, backup_id: str) -> None:
+        folder = self._backup(name)
+        if folder.is_dir() and (not backup_id or any(each.backup_id == backup_id for each in self.backup_parts(name))):
+            shutil.rmtree(folder.rename(self._backups / f".draft-{secrets.token_hex(8)}"))
+
+    def _backup(self, name: str) -> Path:
+        return self._backups / checked_backup_name(name)

@@ -1,0 +1,158 @@
+"""Appends records. A written one survives the daemon's death; only a synced one survives a loss of power."""
+
+import asyncio
+import errno
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from momentumd_protos.errors import Error, ResourceExhausted, Unavailable
+from momentumd_protos.frames import Cursor
+from momentumd_protos.saved_files import sync_folder
+from momentumd_protos.v1.storage_pb2 import Record
+from momentumd_server.durability.segments import FIRST_LINE, encode_record, segment_numbers, segment_path
+from momentumd_server.waiting import Allowance, uninterrupted
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_QUICK_BYTES_MAX = 256 << 10
+
+
+def disk_error(error: OSError, what: str) -> Error:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return ResourceExhausted(f"the disk is full, so {what}; free some space. Reads still work", "DISK_FULL")
+    return ResourceExhausted(f"the disk failed ({error}), so {what}", "DISK_FAILED")
+
+
+class Journal:
+    def __init__(self, folder: Path, task: str, number: int, end: int) -> None:
+        """Goes on from byte `end` of segment `number`, dropping whatever is torn after it."""
+        self._folder = folder
+        self._task = task
+        self.number = number
+        self._fd = os.open(segment_path(folder, number), os.O_WRONLY | os.O_CREAT, 0o600)
+        self._end = end  # Everything before it is whole records, and nothing is after it.
+        os.ftruncate(self._fd, end)
+        sync_folder(folder)
+        self._writing = Allowance()  # One writer at a time, so that a kill leaves no hole.
+        self._syncing = asyncio.Lock()
+        self._threads = ThreadPoolExecutor(2, "journal")
+        self._broken: Error | None = None
+        self.first: Record | None = None  # It must be on disk before any other, whenever there is room for it.
+        self.records = 0  # Appended in this run.
+        self.bytes = 0
+        self._synced_records = 0
+        self.syncs = 0
+        self.unsynced_since_s: float | None = None
+
+    async def start(self) -> None:
+        """Writes `first` now, if it can."""
+        await self._writing.take(1, None)
+        try:
+            await self._write_first()
+        finally:
+            self._writing.give_back()
+
+    def append_if_quick(self, record: Record, payload: Sequence[memoryview], payload_bytes: int) -> bool:
+        if payload_bytes > _QUICK_BYTES_MAX or self._writing.lent or self.first:
+            return False
+        self._count(self._write(record, payload))
+        return True
+
+    async def append(self, record: Record, payload: Sequence[memoryview] = ()) -> None:
+        """Raises with nothing written. Do not cancel it. The caller goes on before any other record is written."""
+        if self.append_if_quick(record, payload, sum(map(len, payload))):
+            return
+        await self._writing.take(1, None)
+        try:
+            await self._write_first()
+            self._count(await self._in_thread(self._write, record, payload))
+        finally:
+            self._writing.give_back()
+
+    async def sync(self) -> None:
+        """Returns when all that has been appended is on the disk. Those who wait together share one sync."""
+        wanted = self.records
+        async with self._syncing:
+            if self._synced_records < wanted:
+                await self._sync()
+
+    async def cut(self, at_the_cut: Callable[[], T]) -> T:
+        """Starts a new segment, and calls `at_the_cut` before any record goes into it."""
+        await self.sync()  # Most of the syncing is done before writers are held up.
+        await self._writing.take(1, None)
+        try:
+            await self._write_first()
+            async with self._syncing:
+                await self._sync()  # Only the last segment may ever be torn.
+                fd = await self._in_thread(self._create, self.number + 1)
+                os.close(self._fd)
+                self._fd, self._end, self.number = fd, 0, self.number + 1
+            return at_the_cut()
+        finally:
+            self._writing.give_back()
+
+    async def trim(self, first_needed: int) -> None:
+        for number in segment_numbers(self._folder):
+            if number < first_needed:
+                await asyncio.to_thread(segment_path(self._folder, number).unlink)
+
+    async def _write_first(self) -> None:
+        if self.first:
+            self._count(await self._in_thread(self._write, self.first, ()))
+            self.first = None
+            await self.sync()
+
+    async def _sync(self) -> None:
+        records, self.unsynced_since_s = self.records, None
+        if not self._broken:
+            try:
+                await self._in_thread(os.fdatasync, self._fd)
+            except OSError as error:
+                # The kernel may have dropped the pages that it could not write, and a second sync would not say so.
+                self._broken = disk_error(error, f"{self._task} takes no update until it is restarted")
+                log.error("%s", self._broken)
+        if self._broken:
+            raise Unavailable(str(self._broken), self._broken.reason)
+        self._synced_records = records
+        self.syncs += 1
+
+    def _count(self, size_bytes: int) -> None:
+        self.records += 1
+        self.bytes += size_bytes
+        if self.unsynced_since_s is None:
+            self.unsynced_since_s = time.monotonic()
+
+    def _write(self, record: Record, payload: Sequence[memoryview]) -> int:
+        if self._broken:
+            raise type(self._broken)(str(self._broken), self._broken.reason)
+        head = encode_record(record.SerializeToString(), payload)
+        cursor = Cursor([memoryview(head if self._end else FIRST_LINE + head), *payload])
+        end = self._end
+        try:
+            while cursor.remaining:
+                written = os.pwritev(self._fd, cursor.peek(cursor.remaining), end)
+                cursor.skip(written)
+                end += written
+        except OSError as error:
+            try:
+                os.ftruncate(self._fd, self._end)
+            except OSError:
+                self._broken = disk_error(error, f"{self._task} takes no update until it is restarted")
+            raise disk_error(error, f"{self._task} cannot journal the update, and has not applied it") from None
+        size_bytes, self._end = end - self._end, end
+        return size_bytes
+
+    def _create(self, number: int) -> int:
+        fd = os.open(segment_path(self._folder, number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        sync_folder(self._folder)
+        return fd
+
+    async def _in_thread(self, function: Callable[..., T], *arguments: object) -> T:
+        return await uninterrupted(asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments))

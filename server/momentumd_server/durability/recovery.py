@@ -1,0 +1,152 @@
+"""Brings a task's state back: the last snapshot, and then the journal."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from momentumd_protos.dtypes import BYTE, Array
+from momentumd_protos.errors import DataLoss, Error, FailedPrecondition
+from momentumd_protos.frames import Cursor
+from momentumd_protos.layout_codec import decode_manifest
+from momentumd_protos.saved_files import Chunk, ObjectFile, damaged
+from momentumd_protos.v1.request_pb2 import Reply, Request
+from momentumd_protos.v1.storage_pb2 import NameEntry, Record, SavedObject, Snapshot
+from momentumd_server.core.history import History
+from momentumd_server.core.names import NameTable, Stage
+from momentumd_server.core.retries import ClientRecord
+from momentumd_server.devices.host_memory import Planes
+from momentumd_server.devices.work import Block, Write
+from momentumd_server.durability.directory import StateDirectory
+from momentumd_server.durability.segments import SegmentReader, segment_numbers, segment_path
+from momentumd_server.runtime.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+_READERS = 4
+
+
+class _Replay:
+    """The carrier of a journaled request."""
+
+    transport = "grpc"
+    region: Array | None = None
+    reply_bytes_max = math.inf
+
+    def __init__(self, payload: memoryview) -> None:
+        self._payload = payload
+
+    async def receive(self, parts: Sequence[memoryview]) -> None:
+        cursor = Cursor(parts)
+        cursor.write(self._payload)
+        if cursor.remaining:
+            raise DataLoss("its payload is short")
+
+    async def send(self, parts: Sequence[memoryview]) -> None:
+        """Nobody is listening."""
+
+    async def finish(self, parts: Sequence[memoryview], reply: Reply) -> None:
+        """Nobody is listening."""
+
+
+async def recover(directory: StateDirectory, runtime: Runtime, names: NameTable) -> tuple[int, int]:
+    """Gives the last segment's number, and where its whole records end."""
+    snapshot = directory.found
+    numbers = [number for number in segment_numbers(directory.journal) if number >= snapshot.next_segment]
+    for expected, number in enumerate(numbers or [-1], snapshot.next_segment):
+        if number != expected:
+            raise damaged(segment_path(directory.journal, expected), "it is missing")
+    try:
+        _load_accounts(snapshot, runtime, names)
+        for saved in snapshot.objects:
+            await _load_object(directory.snapshots, saved, runtime)
+    except Error as error:
+        raise _unusable(directory.manifest, error) from None
+    records = 0
+    for number in numbers:
+        path = segment_path(directory.journal, number)
+        reader = SegmentReader(path, is_last=number == numbers[-1])
+        for record, payload in reader:
+            try:
+                await _replay(record, payload, runtime, names)
+            except Error as error:
+                raise _unusable(path, error) from None
+            records += 1
+    runtime.applier.replayed_s = None
+    if torn_bytes := path.stat().st_size - reader.end:
+        log.warning("dropping %d bytes of a record that was not finished, at the end of %s", torn_bytes, path)
+    if not directory.is_new:
+        log.info("recovered %d objects, replaying %d records", len(runtime.store.holdings), records)
+    return numbers[-1], reader.end
+
+
+def _unusable(path: Path, error: Error) -> Error:
+    if error.reason == "DAMAGED_FILE":
+        return error
+    if error.reason in ("UNKNOWN_DEVICE", "OUT_OF_MEMORY", "TOO_LARGE", "TOO_MANY_NAMES", "DEVICE_LOST"):
+        return FailedPrecondition(
+            f"cannot load {path}: {error}; start with the devices and limits that it had", error.reason
+        )
+    return damaged(path, error)
+
+
+def _put_name(entry: NameEntry, names: NameTable) -> None:
+    if entry.stage not in NameEntry.Stage.values():
+        raise DataLoss("a name has an unknown stage")
+    names.put(decode_manifest(entry.manifest), Stage[NameEntry.Stage.Name(entry.stage)])
+
+
+def _load_accounts(snapshot: Snapshot, runtime: Runtime, names: NameTable) -> None:
+    runtime.applier.history = History(snapshot.stamp, dict(snapshot.run_ends))
+    retries = runtime.applier.retries
+    retries.forgotten_s = snapshot.forgotten_s if snapshot.HasField("forgotten_s") else -math.inf
+    for each in snapshot.clients:
+        unknown_before_s = each.unknown_before_s if each.HasField("unknown_before_s") else -math.inf
+        retries.clients[each.id] = ClientRecord(
+            each.oldest_unfinished, each.last_s, set(each.applied), unknown_before_s
+        )
+    for entry in snapshot.names:
+        _put_name(entry, names)
+
+
+async def _load_object(folder: Path, saved: SavedObject, runtime: Runtime) -> None:
+    file, store = ObjectFile(folder, saved), runtime.store
+    file.check_header()
+    devices = store.devices_for(file.manifest, [shard.index for shard in saved.shards])
+    holding = await store.create(file.manifest, devices, saved.version, Request())
+    holding.stamp, holding.unsaved = saved.stamp, False
+    chunks = iter(file.chunks)
+
+    async def load() -> None:
+        for chunk in chunks:
+            await _load_chunk(file, chunk, holding.shards[chunk.shard].block)
+
+    await asyncio.gather(*(load() for _ in range(min(_READERS, len(file.chunks)))))
+
+
+async def _load_chunk(file: ObjectFile, chunk: Chunk, block: Block) -> None:
+    on_host = isinstance(block.memory, Planes)
+    data = (
+        block.memory.planes[chunk.plane][chunk.start :][: chunk.count]
+        if on_host
+        else np.empty(chunk.count, chunk.dtype)
+    )
+    await asyncio.to_thread(file.read, chunk, data.view(BYTE).data)
+    if not on_host:
+        await block.backend.run([Write(block, chunk.start, None, data, chunk.plane)])
+
+
+async def _replay(record: Record, payload: memoryview, runtime: Runtime, names: NameTable) -> None:
+    event = record.WhichOneof("event")
+    if event == "request":
+        runtime.applier.replayed_s = record.time_s
+        await runtime.execute(record.request, _Replay(payload))
+    elif event == "name":
+        _put_name(record.name, names)
+    elif event == "run":
+        runtime.applier.history.start_run(record.run)
+    else:
+        raise DataLoss("it has a record of an unknown kind")

@@ -1,0 +1,116 @@
+"""The journal's files. A segment is a line that gives its format, and then records."""
+
+import mmap
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import xxhash
+from google.protobuf.message import DecodeError
+
+from momentumd_protos.errors import FailedPrecondition
+from momentumd_protos.frames import Bytes
+from momentumd_protos.saved_files import FORMAT, damaged
+from momentumd_protos.v1.storage_pb2 import Record
+
+_TITLE = b"momentumd journal, format "
+FIRST_LINE = _TITLE + b"%d\n" % FORMAT
+
+# A mark, the sizes of the Record and of its payload, and their checksum. A checksum of these follows.
+_HEAD = struct.Struct("<4sIQQ")
+_HEAD_CHECK = struct.Struct("<I")
+_HEAD_BYTES = _HEAD.size + _HEAD_CHECK.size
+_MARK = b"mdJR"
+_SECTOR_BYTES = 512
+
+
+def segment_path(folder: Path, number: int) -> Path:
+    return folder / f"{number:012}.journal"
+
+
+def segment_numbers(folder: Path) -> list[int]:
+    return sorted(int(path.stem) for path in folder.glob("*.journal") if path.stem.isdecimal())
+
+
+def encode_record(record: bytes, payload: Sequence[Bytes]) -> bytes:
+    """Everything before the payload."""
+    checksum = xxhash.xxh3_64(record)
+    for part in payload:
+        checksum.update(part)
+    head = _HEAD.pack(_MARK, len(record), sum(map(len, payload)), checksum.intdigest())
+    return head + _HEAD_CHECK.pack(xxhash.xxh32_intdigest(head)) + record
+
+
+class SegmentReader:
+    """Gives each record with its payload. Afterwards `end` is where the whole records stop.
+
+    Only the last segment may end in a torn record: one that is cut short, as a kill leaves it, or that ends in
+    zeros, as a loss of power may. Anything else that fails its checksum is damage.
+    """
+
+    def __init__(self, path: Path, is_last: bool) -> None:
+        self._path = path
+        self._is_last = is_last
+        self.end = 0
+
+    def __iter__(self) -> Iterator[tuple[Record, memoryview]]:
+        try:
+            with self._path.open("rb") as file:
+                empty = not os.fstat(file.fileno()).st_size
+                contents = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise damaged(self._path, error.strerror) from None
+        view = memoryview(contents)
+        if not self._starts_well(bytes(view[:64])):
+            return
+        self.end = len(FIRST_LINE)
+        while self.end < len(view):
+            head = _head_at(view, self.end)
+            if head is None:
+                self._torn(not _has_head_after(contents, self.end), "a record's head is wrong")
+                return
+            record_bytes, payload_bytes, checksum = head
+            start = self.end + _HEAD_BYTES
+            stop = start + record_bytes + payload_bytes
+            if stop > len(view) or xxhash.xxh3_64_intdigest(view[start:stop]) != checksum:
+                last_sector = view[(stop - 1) // _SECTOR_BYTES * _SECTOR_BYTES :]
+                self._torn(stop > len(view) or not any(last_sector), "a record's checksum is wrong")
+                return
+            try:
+                record = Record.FromString(bytes(view[start : start + record_bytes]))
+            except DecodeError:
+                raise damaged(self._path, f"the record at byte {self.end} cannot be read") from None
+            yield record, view[start + record_bytes : stop]
+            self.end = stop
+
+    def _starts_well(self, start: bytes) -> bool:
+        if start.startswith(FIRST_LINE):
+            return True
+        version = start.removeprefix(_TITLE).partition(b"\n")[0]
+        if start.startswith(_TITLE) and version.isdigit() and int(version) > FORMAT:
+            raise FailedPrecondition(f"{self._path} has format {int(version)}, from a later release", "NEWER_FORMAT")
+        self._torn(
+            len(start) <= len(FIRST_LINE) and FIRST_LINE.startswith(start.rstrip(b"\0")), "its first line is wrong"
+        )
+        return False
+
+    def _torn(self, looks_torn: bool, cause: str) -> None:
+        if not (looks_torn and self._is_last):
+            raise damaged(self._path, f"{cause}, at byte {self.end}")
+
+
+def _head_at(view: memoryview, at: int) -> tuple[int, int, int] | None:
+    if at + _HEAD_BYTES > len(view):
+        return None
+    mark, record_bytes, payload_bytes, checksum = _HEAD.unpack_from(view, at)
+    (check,) = _HEAD_CHECK.unpack_from(view, at + _HEAD.size)
+    sound = mark == _MARK and check == xxhash.xxh32_intdigest(view[at : at + _HEAD.size])
+    return (record_bytes, payload_bytes, checksum) if sound else None
+
+
+def _has_head_after(contents: bytes | mmap.mmap, at: int) -> bool:
+    while (at := contents.find(_MARK, at + 1)) >= 0:
+        if _head_at(memoryview(contents), at):
+            return True
+    return False

@@ -1,0 +1,121 @@
+"""Takes snapshots in the background: the whole task at one instant, which is also a cut in the journal."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from momentumd_protos.errors import Error
+from momentumd_protos.layout_codec import encode_manifest
+from momentumd_protos.v1.storage_pb2 import NameEntry, Snapshot
+from momentumd_server.core.names import NameTable
+from momentumd_server.durability.capture import Capture
+from momentumd_server.durability.directory import StateDirectory
+from momentumd_server.durability.journal import Journal, disk_error
+from momentumd_server.runtime.runtime import Runtime
+from momentumd_server.runtime.store import Holding
+
+
+class Snapshots:
+    def __init__(self, directory: StateDirectory, journal: Journal, runtime: Runtime, names: NameTable) -> None:
+        self._directory = directory
+        self._journal = journal
+        self._runtime = runtime
+        self._names = names
+        self.latest = directory.found
+        self.covered = (0, 0)  # The journal's counts of records and bytes at the latest snapshot's instant.
+        self.pending: dict[Holding, Capture] = {}  # What the running snapshot has not finished with.
+        self._failure: BaseException | None = None  # What a writer met while it helped the running snapshot.
+        self.running = False
+        self.taken = self.failures = 0
+
+    async def help(self, holding: Holding, preserve: Callable[[Capture], Awaitable[None]]) -> None:
+        """A failure here ends the snapshot, not the update."""
+        if capture := self.pending.get(holding):
+            try:
+                await preserve(capture)
+            except (OSError, Error) as error:
+                if self.pending.get(holding) is capture:
+                    self._failure, self.pending = error, {}
+
+    async def take(self) -> Snapshot:
+        """One at a time, and not to be cancelled."""
+        self.running = True
+        try:
+            return await self._take()
+        finally:
+            self.running = False
+
+    async def _take(self) -> Snapshot:
+        captures: dict[Holding, Capture] = {}
+        try:
+            snapshot, covered = await self._journal.cut(lambda: self._begin(captures))
+            for holding, capture in captures.items():
+                await self._write(holding, capture)
+            for capture in captures.values():
+                await capture.sync()
+            snapshot.objects.extend(capture.saved for capture in captures.values() if capture.saved)
+            await asyncio.to_thread(self._directory.publish, snapshot)
+        except (OSError, Error) as error:
+            self.failures += 1
+            self.pending = {}
+            for holding, capture in captures.items():
+                await holding.lock.take(1, None)  # A writer may still be helping.
+                holding.unsaved |= capture.is_new
+                holding.lock.give_back()
+            with suppress(OSError, Error):
+                await asyncio.to_thread(self._directory.tidy)
+            if isinstance(error, OSError):
+                raise disk_error(error, f"{self._runtime.task} cannot take a snapshot") from None
+            raise
+        self.latest, self.covered = snapshot, covered
+        self.taken += 1
+        with suppress(OSError):
+            await asyncio.to_thread(self._directory.tidy)
+            await self._journal.trim(snapshot.next_segment)
+        return snapshot
+
+    def _begin(self, captures: dict[Holding, Capture]) -> tuple[Snapshot, tuple[int, int]]:
+        earlier = {saved.manifest.id: saved for saved in self.latest.objects}
+        for object_id, holding in self._runtime.store.holdings.items():
+            captures[holding] = Capture(holding, self._directory.snapshots, earlier.get(object_id))
+        self.pending, self._failure = dict(captures), None
+        history, retries = self._runtime.applier.history, self._runtime.applier.retries
+        snapshot = Snapshot(
+            task=self._runtime.task,
+            time_s=time.time(),
+            next_segment=self._journal.number,
+            stamp=history.stamp,
+            run_ends=history.run_ends,
+            forgotten_s=_if_finite(retries.forgotten_s),
+            names=[
+                NameEntry(manifest=encode_manifest(each), stage=stage.name) for each, stage in self._names.entries()
+            ],
+        )
+        for client, record in retries.clients.items():
+            snapshot.clients.add(
+                id=client,
+                oldest_unfinished=record.oldest_unfinished,
+                applied=sorted(record.applied),
+                last_s=record.last_s,
+                unknown_before_s=_if_finite(record.unknown_before_s),
+            )
+        return snapshot, (self._journal.records, self._journal.bytes)
+
+    async def _write(self, holding: Holding, capture: Capture) -> None:
+        more = True
+        while more:
+            await holding.lock.take(1, None)
+            try:
+                if self._failure:
+                    raise self._failure
+                more = await capture.write_next()
+            finally:
+                holding.lock.give_back()
+            await asyncio.sleep(0)
+        self.pending.pop(holding, None)
+
+
+def _if_finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

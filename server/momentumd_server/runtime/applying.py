@@ -1,0 +1,146 @@
+"""The part of a request that runs under its locks: deduplicate, journal, apply."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from momentumd_protos.errors import DeadlineExceeded, FailedPrecondition, InvalidArgument
+from momentumd_protos.v1.request_pb2 import Reply, Request
+from momentumd_server.core.history import History
+from momentumd_server.core.retries import RetryRecord
+from momentumd_server.devices.work import Backend, Progress, Work
+from momentumd_server.monitoring.counters import Counters
+from momentumd_server.runtime import contents
+from momentumd_server.runtime.plan import CHANGING, LOAD, READ, Plan
+from momentumd_server.runtime.replies import ReplyData
+from momentumd_server.runtime.store import Holding, Store, require_ready
+from momentumd_server.waiting import uninterrupted
+
+_CLIENT_ID_CHARS_MAX = 64
+
+
+class Applier:
+    def __init__(self, store: Store, clients_max: int, counters: Counters) -> None:
+        self._store = store
+        self._host = store.inventory.host
+        self._counters = counters
+        self.retries = RetryRecord(clients_max)
+        self.history = History()
+        self.replayed_s: float | None = None  # During recovery: when the request was first applied.
+
+    async def apply(self, request: Request, plan: Plan, timeout_s: float, data: ReplyData | None) -> Reply:
+        for at, holding in enumerate(plan.holdings):
+            if not holding.lock.try_take():
+                await self._wait_for_lock(holding, plan.holdings[:at], timeout_s)
+        keeper = self._store.keeper
+        try:
+            repeat = self._is_repeat(request, plan)
+            work = contents.work_for(plan, repeat)
+            unkept = False
+            if plan.writes and not repeat:
+                unkept = keeper is not None and not keeper.record_if_quick(request, plan)
+                if not unkept:
+                    self._raise_versions(plan, self._note(request, plan))
+            if not unkept and self._host.run_if_quick(work):
+                _unlock(plan.holdings)
+                return _reply_to(plan)
+        except BaseException:
+            _unlock(plan.holdings)
+            raise
+
+        async def run_and_unlock() -> Reply:
+            try:
+                if keeper and unkept:
+                    await keeper.record(request, plan)
+                    stamp = self._note(request, plan)
+                    await keeper.preserve(plan)
+                    self._raise_versions(plan, stamp)
+                if not self._host.run_if_quick(work):
+                    await _run_on_backends(work, data.advance if data else None)
+                return _reply_to(plan)
+            finally:
+                _unlock(plan.holdings)
+
+        # A task of its own, so that neither a slow reader nor a cancellation holds the locks or stops it half-way.
+        running = asyncio.ensure_future(run_and_unlock())
+        try:
+            if data:
+                await data.send_while(running)
+        finally:
+            reply = await uninterrupted(running)
+        return reply
+
+    async def _wait_for_lock(self, holding: Holding, held: Sequence[Holding], timeout_s: float) -> None:
+        try:
+            await holding.lock.take(1, timeout_s)
+        except BaseException as error:
+            _unlock(held)
+            if isinstance(error, TimeoutError):
+                message = f"{holding.manifest} on {self._store.task} stayed busy with other work"
+                raise DeadlineExceeded(message, "OBJECT_BUSY") from None
+            raise
+
+    def _is_repeat(self, request: Request, plan: Plan) -> bool:
+        """The last checks. A repeat has waited at the locks for any earlier try that was still running."""
+        for holding in plan.holdings:
+            if holding.trouble:
+                holding.check_usable()
+        if not plan.writes or self.replayed_s is not None:
+            return False
+        if plan.changes and (client := (update := request.update).client):
+            if len(client) > _CLIENT_ID_CHARS_MAX:
+                raise InvalidArgument(f"a client's id may have {_CLIENT_ID_CHARS_MAX} characters", "BAD_REQUEST")
+            if self.retries.is_applied(client, update.number, update.oldest_unfinished, update.age_s, time.time()):
+                self._counters.repeats += 1
+                return True
+        for step in plan.steps:
+            if step.kind == LOAD and step.holding.stamp:
+                raise FailedPrecondition(f"{step.holding.manifest} is past its initial values", "ALREADY_UPDATED")
+            if step.kind != READ:
+                for accelerator in step.holding.accelerators:
+                    require_ready(accelerator, self._store.task, step.holding.manifest)
+        return False
+
+    def _note(self, request: Request, plan: Plan) -> int:
+        """In the same breath as the journal's record, so that a snapshot has both or neither. Gives the stamp."""
+        if plan.changes:
+            self.history.stamp += 1
+            if client := (update := request.update).client:
+                self.retries.note(client, update.number, update.oldest_unfinished, self.replayed_s or time.time())
+        return self.history.stamp
+
+    def _raise_versions(self, plan: Plan, stamp: int) -> None:
+        for step in plan.steps:
+            if step.kind == LOAD:
+                step.holding.unsaved = True
+            elif step.kind in CHANGING:
+                self._counters.updates[step.holding.manifest.spec.kind] += 1
+                step.holding.note_update(stamp)
+                if step.accum:
+                    step.accum.note_update(stamp)
+
+
+def _reply_to(plan: Plan) -> Reply:
+    reply = Reply()
+    for step in plan.steps:
+        for holding in (step.holding, step.accum) if step.accum else (step.holding,):
+            reply.versions.append(holding.version)
+            reply.stamps.append(holding.stamp)
+    return reply
+
+
+def _unlock(holdings: Sequence[Holding]) -> None:
+    for holding in holdings:
+        holding.lock.give_back()
+
+
+async def _run_on_backends(work: Sequence[Work], progress: Progress | None) -> None:
+    by_backend: dict[Backend, list[Work]] = {}
+    for each in work:
+        by_backend.setdefault(each.block.backend, []).append(each)
+    if len(by_backend) > 1:
+        progress = None
+    calls = (backend.run(its_work, progress) for backend, its_work in by_backend.items())
+    for outcome in await asyncio.gather(*calls, return_exceptions=True):
+        if outcome is not None:
+            raise outcome

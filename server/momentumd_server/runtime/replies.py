@@ -1,0 +1,53 @@
+"""How a request's bytes come and go."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Protocol
+
+from momentumd_protos import frames
+from momentumd_protos.dtypes import Array
+from momentumd_protos.v1.request_pb2 import Reply
+from momentumd_server.runtime.plan import Plan
+from momentumd_server.waiting import Signal
+
+
+class Carrier(Protocol):
+    """Moves one request's bytes. The views that it is given are valid only until its method returns."""
+
+    transport: str
+    region: Array | None  # If set, the payload is already there, and the reply's data go there.
+    reply_bytes_max: float
+
+    async def receive(self, parts: Sequence[memoryview]) -> None:
+        """Fills `parts` with the whole payload, or raises."""
+
+    async def send(self, parts: Sequence[memoryview]) -> None:
+        """Sends some of the reply's data early."""
+
+    async def finish(self, parts: Sequence[memoryview], reply: Reply) -> None:
+        """Sends the rest of the data, then the reply."""
+
+
+class ReplyData:
+    """Sends the start of a large reply while the rest is being computed."""
+
+    def __init__(self, carrier: Carrier, plan: Plan) -> None:
+        self._carrier = carrier
+        self._cursor = frames.Cursor(frames.byte_views(plan.reply_arrays()))
+        self._unready_bytes = self._total_bytes = plan.reply_bytes
+        self._moved = Signal()
+
+    def advance(self, ready_bytes: int) -> None:
+        self._unready_bytes = self._total_bytes - ready_bytes
+        self._moved.wake()
+
+    async def send_while(self, running: "asyncio.Future[Reply]") -> None:
+        running.add_done_callback(lambda _: self._moved.wake())
+        while not running.done():
+            if self._unready_bytes and (size_bytes := self._cursor.remaining - self._unready_bytes) > 0:
+                await self._carrier.send(next(self._cursor.chunks(size_bytes)))
+            else:
+                await self._moved.wait()
+
+    def rest(self) -> list[memoryview]:
+        return [view for chunk in self._cursor.chunks(self._total_bytes) for view in chunk]
