@@ -1,0 +1,131 @@
+"""The objects that writers update. `update` and `read` give the violations in whatever they saw."""
+
+import numpy as np
+
+import momentumd as md
+from tests.faults.model import Violation, count_in
+from tests.support import PS_0, PS_1
+from tests.support.arrays import SUBTRACT
+
+COAST = md.Momentum(lr=1, momentum=1)  # a += g; w -= a
+
+
+class Group:
+    """Sums and a clock on one task, so that each read must agree with itself and with its version."""
+
+    def __init__(self, client, ledger, device, rows):
+        self.ledger = ledger
+        self._shape = (rows, len(ledger.acknowledged))
+        initial = {"sums": np.zeros(self._shape), "clock": np.zeros(4)}
+        self._group = client.parameters(ledger.name, initial, rule=SUBTRACT, rules={"clock": COAST}, device=device)
+
+    def update(self, row):
+        floor = self.ledger.floor()
+        return self._check(self._group.step({"sums": np.tile(-row, (self._shape[0], 1)), "clock": np.ones(4)}), floor)
+
+    def read(self):
+        floor = self.ledger.floor()
+        return self._check(self._group.pull(), floor)
+
+    def _check(self, values, floor):
+        count = count_in(values["sums"][0])
+        found = [
+            *self.ledger.check_sums(values["sums"], floor),
+            *self.ledger.check_clock(values["clock"], floor, count),
+        ]
+        if values.version != count:
+            found.append(Violation("version", f"{self.ledger.name} has {count} updates at version {values.version}"))
+        return found
+
+
+class SplitGroup:
+    """One array over both tasks, large enough that each applies its part on a thread."""
+
+    _ELEMENTS = 600_000
+
+    def __init__(self, client, ledger):
+        self.ledger = ledger
+        width = len(ledger.acknowledged)
+        self._rows = self._ELEMENTS // width
+        self._group = client.parameters(ledger.name, {"sums": np.zeros((self._rows, width))}, rule=SUBTRACT)
+        shards = self._group._handle.manifest.shards
+        assert len({shard.task for shard in shards}) == 2
+        self._parts = [slice(-(-each.start // width), (each.start + each.size) // width) for each in shards]
+
+    def update(self, row):
+        floor = self.ledger.floor()
+        return self._check(self._group.step({"sums": np.tile(-row, (self._rows, 1))}), floor)
+
+    def read(self):
+        floor = self.ledger.floor()
+        return self._check(self._group.pull(), floor)
+
+    def _check(self, values, floor):
+        return [each for part in self._parts for each in self.ledger.check_sums(values["sums"][part], floor)]
+
+
+class Table:
+    """Over both tasks. It holds sums, or else is a clock."""
+
+    _ROWS = 20_000
+    _IDS = np.arange(0, _ROWS, 625)  # Even and odd in turn, as the shards are.
+
+    def __init__(self, client, ledger, is_clock):
+        self.ledger = ledger
+        self._is_clock = is_clock
+        rule = COAST if is_clock else SUBTRACT
+        self._table = client.table(ledger.name, self._ROWS, len(ledger.acknowledged), rule=rule, dtype="float64")
+        assert len(self._table.devices) == 2
+
+    def update(self, row):
+        self._table.push(self._IDS, np.tile(np.ones_like(row) if self._is_clock else -row, (self._IDS.size, 1)))
+        return []
+
+    def read(self):
+        floor, check = self.ledger.floor(), self.ledger.check_clock if self._is_clock else self.ledger.check_sums
+        rows = self._table.gather(self._IDS)
+        return [each for shard in (0, 1) for each in check(rows[shard::2], floor)]
+
+
+class RawPair:
+    """The accumulator holds the sums, and the variable's last column is a clock."""
+
+    _ROWS = 64
+
+    def __init__(self, client, ledger, device, is_sparse):
+        self.ledger = ledger
+        self._client = client
+        self._is_sparse = is_sparse
+        self._ids = np.arange(0, self._ROWS, 4 if is_sparse else 1)
+        zeros = np.zeros((self._ROWS, len(ledger.acknowledged) + 1))
+        self._var = client.variable(ledger.name, zeros, device=device)
+        self._accum = client.variable(f"{ledger.name}/accum", zeros, device=device)
+
+    def update(self, row):
+        grad = np.tile([*row, 1], (self._ids.size, 1))
+        if self._is_sparse:
+            self._client.resource_sparse_apply_momentum(self._var, self._accum, 1, grad, self._ids, 1)
+        else:
+            self._client.resource_apply_momentum(self._var, self._accum, 1, grad, 1)
+        return []
+
+    def read(self):
+        floor = self.ledger.floor()
+        sums, clock = self._accum.read()[self._ids, :-1], self._var.read()[self._ids, -1]
+        return [*self.ledger.check_sums(sums, floor), *self.ledger.check_clock(clock, floor)]
+
+
+# Each name's class, its arguments, and how often it is chosen.
+SUBJECTS = {
+    "group-0": (Group, (PS_0, 16), 10),
+    "group-1": (Group, (PS_1, 2000), 10),
+    "split": (SplitGroup, (), 1),
+    "table": (Table, (False,), 10),
+    "table-clock": (Table, (True,), 5),
+    "raw-dense": (RawPair, (PS_0, False), 10),
+    "raw-sparse": (RawPair, (PS_1, True), 10),
+}
+
+
+def open_subjects(client, ledgers):
+    return [kind(client, ledgers[name], *arguments) for name, (kind, arguments, _) in SUBJECTS.items()]

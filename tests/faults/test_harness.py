@@ -1,0 +1,39 @@
+"""A short run of the harness, and proof that it notices when a safeguard is taken away."""
+
+import itertools
+
+from momentumd._transport.blocking import BlockingFabric
+from tests.faults.faults import FAULTS
+from tests.faults.harness import run
+from tests.support import TRANSPORTS
+
+
+def kinds(report):
+    return {violation.kind for violation in report.violations}
+
+
+def test_no_update_is_lost_or_doubled_and_no_read_is_torn_under_every_fault(tmp_path):
+    report = run(tmp_path, kills=6, dropped_replies=100, seed=1)
+    assert not report.violations, str(report)
+    assert report.faults.keys() == FAULTS.keys()
+    assert report.dropped_replies.keys() == set(TRANSPORTS)
+    assert report.dropped_replies.total() == 100
+
+
+def test_without_the_journal_the_harness_finds_lost_updates(tmp_path):
+    flags = ["--durability", "snapshot", "--snapshot-interval", 3600]
+    report = run(tmp_path, kills=1, dropped_replies=0, seed=1, faults=["kill"], flags=flags)
+    assert "lost" in kinds(report), str(report)
+
+
+def test_without_deduplication_the_harness_finds_doubled_updates(tmp_path, monkeypatch):
+    real, tries = BlockingFabric.exchange, itertools.count()
+
+    def as_another_client(fabric, exchange, deadline):
+        if (update := exchange.request.update).client:
+            update.client = f"try-{next(tries)}"
+        return real(fabric, exchange, deadline)
+
+    monkeypatch.setattr(BlockingFabric, "exchange", as_another_client)
+    report = run(tmp_path, kills=0, dropped_replies=20, seed=1, faults=[])
+    assert "doubled" in kinds(report), str(report)
