@@ -1,0 +1,19 @@
+"""A short, repeatable run of each fuzzer."""
+
+import pytest
+
+from tests.fuzz import files, lanes, rpcs
+from tests.fuzz.campaign import Campaign
+
+
+@pytest.mark.parametrize(("fuzzer", "cases"), [(rpcs, 400), (lanes, 300)], ids=["rpcs", "lanes"])
+def test_bad_requests_cause_no_crash_hang_leak_or_damage(fuzzer, cases, tmp_path):
+    fuzzer.fuzz(campaign := Campaign(cases=cases), tmp_path)
+    assert not campaign.failures, campaign.report()
+    assert campaign.outcomes["OK"] and campaign.outcomes["INVALID_ARGUMENT"]
+
+
+def test_a_bad_file_is_refused_or_read_unharmed(tmp_path):
+    files.fuzz(campaign := Campaign(cases=400), tmp_path)
+    assert not campaign.failures, campaign.report()
+    assert campaign.outcomes["read"] and campaign.outcomes["refused"]
