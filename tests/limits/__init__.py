@@ -1,0 +1,1 @@
+"""What a daemon takes on, and what it does past that."""
