@@ -26,7 +26,7 @@ def run_steps(options: argparse.Namespace, results: Results) -> None:
         announce(f"steps: {workload}")
         times = steps.measure(workload, options.systems, quick=options.quick)
         results.setdefault("steps", {})[workload] = times
-    own_systems = [name for name in options.systems if not SYSTEMS[name].is_peer]
+    own_systems = [name for name in options.systems if not (SYSTEMS[name].is_peer or SYSTEMS[name].is_variant)]
     if own_systems and "dense" in options.workloads:
         announce("steps: the daemon's start and memory")
         results["start"] = footprint.measure_start(quick=options.quick)
@@ -56,6 +56,13 @@ def run_scaling(options: argparse.Namespace, results: Results) -> None:
     results["health"] = {name: health.measure(name, quick=options.quick) for name in transports}
 
 
+def run_recovery(options: argparse.Namespace, results: Results) -> None:
+    from benchmarks import recovery  # Imported late, so that the peers run without momentumd.
+
+    announce("recovery")
+    results["recovery"] = recovery.measure(quick=options.quick)
+
+
 def run_kernel(options: argparse.Namespace, results: Results) -> None:
     from benchmarks import kernel  # Imported late, since it loads Numba.
 
@@ -63,7 +70,13 @@ def run_kernel(options: argparse.Namespace, results: Results) -> None:
     results["kernel"] = kernel.measure()
 
 
-SECTIONS = {"steps": run_steps, "links": run_links, "scaling": run_scaling, "kernel": run_kernel}
+SECTIONS = {
+    "steps": run_steps,
+    "links": run_links,
+    "scaling": run_scaling,
+    "recovery": run_recovery,
+    "kernel": run_kernel,
+}
 
 
 def parse_options() -> argparse.Namespace:

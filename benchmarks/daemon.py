@@ -3,6 +3,7 @@
 import select
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,13 @@ from typing import Self
 from benchmarks.processes import Child, free_ports
 
 READY_TIMEOUT_S = 120  # A first start compiles the kernels.
+
+
+def state_directory() -> "tempfile.TemporaryDirectory[str]":
+    """On the repository's disk: the sandbox keeps other temporary files in memory, where a sync is free."""
+    parent = Path(__file__).parent / "results"
+    parent.mkdir(exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix="state-", dir=parent)
 
 
 class Daemon(Child):

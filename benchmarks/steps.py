@@ -14,14 +14,26 @@ SCHEDULES = {
     "dense": Schedule(rounds=8, turn_s=0.6, warm_up_s=1.0),
     "sparse": Schedule(rounds=8, turn_s=0.25, warm_up_s=1.0),
 }
+VARIANT_SCHEDULES = {
+    "small": Schedule(rounds=2, turn_s=0.2, warm_up_s=0.2),
+    "dense": Schedule(rounds=1, turn_s=3.0, warm_up_s=0),
+    "sparse": Schedule(rounds=1, turn_s=1.5, warm_up_s=0.2),
+}
 
 
 def measure(workload: str, systems: Sequence[str], *, quick: bool) -> dict[str, Any]:
+    names = [name for name in systems if workload in SYSTEMS[name].workloads]
+    variants = [name for name in names if SYSTEMS[name].is_variant]
+    times_ms = _time(
+        workload, [name for name in names if name not in variants], QUICK if quick else SCHEDULES[workload]
+    )
+    # In turns with others, a variant's disk would catch up during their time, and slow them instead.
+    for name in variants:
+        times_ms |= _time(workload, [name], QUICK if quick else VARIANT_SCHEDULES[workload])
+    return {name: summarise(times_ms[name]) for name in names}
+
+
+def _time(workload: str, systems: Sequence[str], schedule: Schedule) -> dict[str, list[float]]:
     with ExitStack() as stack:
-        drivers = {
-            name: stack.enter_context(Remote(Driver, SYSTEMS[name], WORKLOADS[workload]))
-            for name in systems
-            if workload in SYSTEMS[name].workloads
-        }
-        times_ms = interleave(drivers, QUICK if quick else SCHEDULES[workload])
-    return {name: summarise(times) for name, times in times_ms.items()}
+        drivers = {name: stack.enter_context(Remote(Driver, SYSTEMS[name], WORKLOADS[workload])) for name in systems}
+        return interleave(drivers, schedule)

@@ -59,6 +59,8 @@ def _footprint(results: Results) -> Iterator[Table]:
     ]
     header = ["system", "idle MB", "peak MB", "idle + state + 2 gradients"]
     yield Table("The daemon's memory in the dense workload", header, rows)
+    rows = [[journal, figure(seconds)] for journal, seconds in results.get("recovery", {}).items()]
+    yield Table("From a kill to an answer, with 1 GiB of state", ["journal of", "seconds"], rows)
     if kernel := results.get("kernel"):
         rows = [["momentum update", figure(kernel["kernel_ms"])], ["memory copy", figure(kernel["copy_ms"])]]
         yield Table("The CPU kernel", ["pass", "ms"], rows)

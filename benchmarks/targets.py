@@ -71,6 +71,10 @@ def _share_of_peak_throughput(transport: str, results: Results) -> float:
     return float(100 * rates["64"] / max(rates.values()))
 
 
+def _slowest_recovery_s(results: Results) -> float:
+    return float(max(results["recovery"].values()))
+
+
 def _step_targets() -> Iterator[Target]:
     for workload, comparison, bound in (("small", ">", 1), ("dense", "≥", 1.4), ("sparse", ">", 1)):
         measure = partial(_speed_up, workload, "grpc", ("tensorflow",))
@@ -89,6 +93,7 @@ def _daemon_targets() -> Iterator[Target]:
     yield Target("kernel's time against a memory copy's", _ratio("kernel", of="kernel_ms", to="copy_ms"), "≤", 2)
     yield Target("start to ready", _reading("start", "ready_s"), "<", 1, " s")
     yield Target("idle memory", _reading("start", "idle_mb"), "<", 200, " MB")
+    yield Target("1 GiB of state: from a kill to an answer", _slowest_recovery_s, "<", 5, " s")
     for transport in TRANSPORTS:
         measure = _ratio("memory", transport, of="peak_mb", to="allowed_mb", scale=100)
         yield Target(f"{transport}: peak memory against idle + state + 2 gradients", measure, "≤", 100, "%")

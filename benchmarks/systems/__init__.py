@@ -2,7 +2,7 @@
 
 import importlib
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.workloads import Trainer, Workload
@@ -15,6 +15,7 @@ class System:
     options: dict[str, Any] = field(default_factory=dict)
     workloads: tuple[str, ...] = ("small", "dense", "sparse")
     package: str = "momentumd"  # What must be installed.
+    is_variant: bool = False  # It shows the cost of an option, and is timed briefly and alone.
 
     @property
     def is_peer(self) -> bool:
@@ -28,9 +29,13 @@ class System:
 
 
 def _momentumd(label: str, transport: str, *, only: str = "", **options: Any) -> System:
-    """`serve_flags=[...]` go to the daemon, and options other than `in_place` to `md.connect`."""
+    """`serve_flags=[...]` go to the daemon, and options that `momentumd_daemon.start` does not name to `md.connect`."""
     workloads = (only,) if only else System.workloads
     return System(f"momentumd, {label}", "momentumd_daemon", {"transport": transport, **options}, workloads)
+
+
+def _variant(label: str, transport: str, **options: Any) -> System:
+    return replace(_momentumd(label, transport, **options), is_variant=True)
 
 
 SYSTEMS = {
@@ -38,6 +43,17 @@ SYSTEMS = {
     "shm-in-place": _momentumd("in-place buffers", "shm", only="dense", in_place=True),
     "tcp": _momentumd("TCP lane", "tcp"),
     "grpc": _momentumd("gRPC", "grpc"),
+    "grpc-tls": _variant("gRPC with TLS", "grpc", secure=True),
+    "journal": _variant("shared memory, journal", "shm", keeps_state=True),
+    "journal-sync": _variant(
+        "shared memory, each update synced", "shm", keeps_state=True, serve_flags=["--sync-interval", "0"]
+    ),
+    "snapshots": _variant(
+        "shared memory, snapshot mode",
+        "shm",
+        keeps_state=True,
+        serve_flags=["--durability", "snapshot", "--snapshot-interval", "1"],
+    ),
     "tensorflow": System("TensorFlow server", "tensorflow_server", package="tensorflow"),
     "ray": System("Ray actor", "ray_actor", package="ray"),
     "torch": System("PyTorch RPC, same host", "torch_rpc", package="torch"),

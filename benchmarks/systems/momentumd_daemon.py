@@ -1,12 +1,16 @@
 """momentumd, through its public client."""
 
+import subprocess
+import sys
+import tempfile
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import momentumd as md
-from benchmarks.daemon import Daemon
+from benchmarks.daemon import Daemon, state_directory
 from benchmarks.workloads import (
     LR,
     MOMENTUM,
@@ -29,10 +33,22 @@ def start(
     target: str = "",
     serve_flags: Sequence[str] = (),
     in_place: bool = False,
+    keeps_state: bool = False,
+    secure: bool = False,
     **connect_arguments: Any,
 ) -> Trainer:
     """Use the daemon at `target`, or else start one."""
-    target = target or stack.enter_context(Daemon(serve_flags)).address
+    if keeps_state:
+        serve_flags = [*serve_flags, "--state-dir", stack.enter_context(state_directory())]
+    if secure:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        serve_flags = [*serve_flags, *_make_credentials(folder)]
+        connect_arguments |= {"tls": md.TLS(ca=folder / "ca.pem"), "token": folder / "token"}
+    if not target:
+        daemon = stack.enter_context(Daemon(serve_flags))
+        target = daemon.address
+        if keeps_state:
+            stack.callback(daemon.process.kill)  # Nobody needs a last snapshot.
     client = stack.enter_context(md.connect(target, transport=transport, **connect_arguments))
     name = f"bench-{uuid.uuid4().hex[:8]}"  # Several trainers may share a daemon.
     trainer: Trainer
@@ -46,6 +62,13 @@ def start(
         trainer = GroupTrainer(workload, _Group(group), shared)
     require_transport(client, transport)
     return _RouteChecked(trainer, client, transport)
+
+
+def _make_credentials(folder: Path) -> list[str]:
+    """Gives the daemon's flags."""
+    subprocess.run([sys.executable, "-m", "momentumd_server", "certs", "--out", folder], check=True)
+    files = {"--tls-ca": "ca.pem", "--tls-cert": "daemon.pem", "--tls-key": "daemon.key", "--token-file": "token"}
+    return [f"{flag}={folder / file}" for flag, file in files.items()]
 
 
 def require_transport(client: Any, transport: str) -> None:
