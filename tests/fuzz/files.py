@@ -107,7 +107,7 @@ def _contents(folder, snapshots):
     return found
 
 
-def _used_state(folder):
+def used_state(folder):
     """What a killed daemon leaves: a snapshot, a backup, and a journal with each kind of record."""
     with Daemons(folder) as daemons:
         daemon = daemons.standalone("--state-dir", folder / "original", "--memory-limit", "64MiB")
@@ -130,7 +130,7 @@ class Readers:
     """Each `read_` method spoils a file and reads it. It may raise only a momentumd error."""
 
     def __init__(self, folder):
-        self._original, self._state, self._file = _used_state(folder), folder / "state", folder / "input"
+        self._original, self._state, self._file = used_state(folder), folder / "state", folder / "input"
         self._settings = ServeFlags(memory_limit="64MiB", max_request="16MiB").settings()
         self._segment = max((self._original / "journal").iterdir()).relative_to(self._original)
         self._records = _records(self._original / self._segment)

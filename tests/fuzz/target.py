@@ -19,7 +19,7 @@ from tests.support.lanes import span
 
 _WITNESS = ramp(50, 7)
 _SMALL = ["--memory-limit", "64MiB", "--max-request", "16MiB", "--max-in-flight", "16MiB"]
-_BRISK = ["--stall-timeout", "1", "--lease", "0.3", "--snapshot-interval", "20"]
+_BRISK = ["--lease", "5", "--snapshot-interval", "20"]
 # Pools start their threads when they are first needed, and a journal may have a second file open.
 _SPARE_THREADS, _SPARE_DESCRIPTORS = 12, 4
 

@@ -268,6 +268,17 @@ def test_a_silent_creator_loses_its_name_to_a_rival_or_its_shards_to_time(impati
         rpc(impatient.address, "Settle", claim={"name": name, "id": f"id-{name}", "action": "COMMIT"})
 
 
+def test_objects_on_a_dead_task_do_not_keep_others_from_being_reclaimed(daemons):
+    daemon, dead = daemons.standalone("--lease", 0.3), daemons.address()
+    for name, task in [*((f"lost-{number}", dead) for number in range(100)), ("abandoned", PS_0)]:
+        shard = {"task": task, "device_type": "CPU", "size": 4}
+        manifest = {"id": name, "name": name, "spec": spec_of([4]), "shards": [shard]}
+        claimed = rpc(daemon.address, "ClaimName", name=name, manifest=manifest).manifest
+    create = Op(kind=Op.CREATE, manifest=claimed, writes=[Span()])
+    assert rpc(daemon.address, "Execute", request=Request(ops=[create])).reply.versions == [0]
+    wait_until(lambda: not versions_on(daemon.address, "abandoned"))
+
+
 def test_a_request_that_outlasts_the_drain_is_cut_off(daemons, connect):
     daemon = daemons.standalone("--drain-timeout", 0.2, "--stall-timeout", 600, "--metrics-port", 0)
     with half_sent(daemon, "tcp", new_group(connect(daemon.address), daemon, "group", MIB)):
