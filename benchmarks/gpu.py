@@ -36,12 +36,11 @@ def _on_device(platform: str, grads: dict[str, np.ndarray]) -> tuple[float, floa
 
     flat = jax.device_put(np.concatenate([grad.ravel() for grad in grads.values()]))
     planes = (jax.numpy.zeros_like(flat), jax.numpy.zeros_like(flat))
-    function, numbers, choices = xla_programs.rule_arguments(_RULE, _RULE.lr)
-    constants = jax.device_put(np.float32(numbers))
+    constants = jax.device_put(np.float32([1, *_RULE.numbers(_RULE.lr, 1)]))
 
     def step_ours() -> None:
         nonlocal planes
-        planes = xla_programs.update(planes, None, flat, constants, function, choices)
+        planes = xla_programs.update(planes, None, flat, constants, _RULE.kernel)
 
     parameters = [torch.zeros(grad.shape, device=platform, requires_grad=True) for grad in grads.values()]
     for parameter, grad in zip(parameters, grads.values(), strict=True):

@@ -4,6 +4,7 @@ from momentumd import aio
 from momentumd._connection import Device
 from momentumd._logic.buffers import Buffers
 from momentumd._logic.group import Values
+from momentumd._logic.rounds import LateGradientWarning, Round
 from momentumd._transport.links import Route
 from momentumd.client import Client, Group, Table, Variable, connect
 from momentumd.local import LocalCluster
@@ -21,10 +22,15 @@ from momentumd_protos.errors import (
     Unauthenticated,
     Unavailable,
 )
-from momentumd_protos.rules import Momentum
+from momentumd_protos.rounds import Rounds
+from momentumd_protos.rules import Adagrad, Adam, AdamW, Average, Momentum, Rule
 
 __all__ = [
     "TLS",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Average",
     "Buffers",
     "Client",
     "DataLoss",
@@ -34,12 +40,16 @@ __all__ = [
     "FailedPrecondition",
     "Group",
     "InvalidArgument",
+    "LateGradientWarning",
     "LocalCluster",
     "Momentum",
     "NotFound",
     "PermissionDenied",
     "ResourceExhausted",
+    "Round",
+    "Rounds",
     "Route",
+    "Rule",
     "Table",
     "Unauthenticated",
     "Unavailable",

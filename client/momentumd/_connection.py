@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,6 +14,7 @@ from momentumd._transport.links import TRANSPORTS, Route
 from momentumd_protos import wire
 from momentumd_protos.cluster import Cluster
 from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.layout import checked_name
 from momentumd_protos.names import Address, TaskName
 from momentumd_protos.tf_config import parse_tf_config
 from momentumd_protos.v1 import master_pb2, worker_pb2
@@ -64,7 +66,15 @@ def find_target(target: str | None, cluster: Cluster | None) -> Address:
 
 
 class Connection:
-    def __init__(self, target: str | None, cluster: Any, timeout_s: float, transport: str, identity: Identity) -> None:
+    def __init__(
+        self,
+        target: str | None,
+        cluster: Any,
+        timeout_s: float,
+        transport: str,
+        identity: Identity,
+        trainer_id: str | None = None,
+    ) -> None:
         if transport not in TRANSPORTS:
             raise InvalidArgument(
                 f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}", "BAD_TRANSPORT"
@@ -74,10 +84,12 @@ class Connection:
         self.target = find_target(target, own_cluster)
         message = worker_pb2.Session(cluster_def=own_cluster.to_proto() if own_cluster else None)
         self.fabric = BlockingFabric(self.target, message, transport, identity)
-        self.session = Session(self.fabric, message, {}, UpdateNumbers())
+        if trainer_id is None:
+            trainer_id = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
+        self.session = Session(self.fabric, message, {}, UpdateNumbers(), checked_name(trainer_id, "trainer_id"))
 
     def deadline(self, timeout_s: float | None) -> Deadline:
-        return Deadline(self.timeout_s if timeout_s is None else checked_timeout(timeout_s))
+        return Deadline(self.timeout_s, True) if timeout_s is None else Deadline(checked_timeout(timeout_s))
 
     async def open(self, deadline: Deadline) -> None:
         try:

@@ -1,5 +1,6 @@
 """What a variable, group or table tells about itself without a call. Both clients' classes start from these."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from momentumd._connection import Connection
@@ -11,6 +12,8 @@ from momentumd._logic.table import TableHandle
 from momentumd._logic.variable import VariableHandle, open_variable
 from momentumd_protos.dtypes import DType
 from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.rounds import Rounds
+from momentumd_protos.rules import Rule
 
 H = TypeVar("H", bound=Handle)
 
@@ -54,12 +57,30 @@ class GroupBase(Stored[GroupHandle]):
         """For each tensor, the devices that hold part of it."""
         return self._handle.devices_by_tensor()
 
+    @property
+    def applied(self) -> bool:
+        """Whether the last gradient was applied. One that is too old for its round, or too stale, is not."""
+        return self._handle.applied
+
+    @property
+    def rules(self) -> dict[str, Rule | None]:
+        """By pattern; "" is the default rule."""
+        return {bucket.pattern: bucket.rule for bucket in self._handle.manifest.spec.buckets}
+
+    @property
+    def rounds(self) -> Rounds | None:
+        return self._handle.manifest.spec.rounds
+
     def buffers(self) -> Buffers:
         """New arrays for a step with no copy: `group.step(buffers.grads, out=buffers.values)`."""
         return Buffers(self._handle.layout)
 
 
 class TableBase(Stored[TableHandle]):
+    @property
+    def rule(self) -> Rule | None:
+        return self._handle.manifest.spec.buckets[0].rule
+
     @property
     def rows(self) -> int:
         return self._handle.rows
@@ -76,6 +97,16 @@ class TableBase(Stored[TableHandle]):
     def devices(self) -> list[str]:
         """The device of each shard. Row `i` is on shard `i % len(devices)`."""
         return list(self._handle.devices)
+
+
+def with_handles(items: Iterable[Sequence[Any]], size: int) -> list[Any]:
+    """Tuples that start with a table, each with its handle in the table's place."""
+    listed = list(items)
+    if not all(
+        isinstance(each, tuple | list) and len(each) == size and isinstance(each[0], TableBase) for each in listed
+    ):
+        raise InvalidArgument(f"expected a list of (table, ids{', grads' * (size - 2)})", "KIND_MISMATCH")
+    return [(table._handle, *rest) for table, *rest in listed]
 
 
 async def apply_momentum(

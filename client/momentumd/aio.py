@@ -6,26 +6,30 @@ on any loop. Cancelling a call stops it at once; an update that was on its way m
 
 import asyncio
 import os
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 from momentumd._connection import Connection, Device, device_text
 from momentumd._logic import exporting, restoring
+from momentumd._logic.configuring import configure
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Job
 from momentumd._logic.group import Values
 from momentumd._logic.group_opening import open_group
 from momentumd._logic.handle import delete_object
-from momentumd._logic.table import open_table
+from momentumd._logic.rates import Lr
+from momentumd._logic.rounds import Round, Terms
+from momentumd._logic.table import gather_rows, open_table, write_rows
 from momentumd._logic.variable import open_variable
-from momentumd._objects import GroupBase, TableBase, VariableBase, apply_momentum
+from momentumd._objects import GroupBase, TableBase, VariableBase, apply_momentum, with_handles
 from momentumd._transport.blocking import run_now
 from momentumd._transport.identity import Identity
 from momentumd._transport.links import Route
 from momentumd_protos.credentials import TLS, FilePath
 from momentumd_protos.dtypes import Array
+from momentumd_protos.rounds import Rounds
 from momentumd_protos.rules import Rule
 from momentumd_protos.v1.request_pb2 import Op
 
@@ -39,6 +43,16 @@ class GroupOptions(TypedDict, total=False):
     rules: Mapping[str, Rule] | None
     allow_nonfinite: bool | None
     wire_dtype: str | None
+    rounds: Rounds | None
+    max_staleness: int | None
+
+
+class GroupChanges(TypedDict, total=False):
+    rule: Rule | None
+    rules: Mapping[str, Rule] | None
+    rounds: Rounds | Literal[False] | None
+    max_staleness: int | Literal[False] | None
+    reset_slots: bool
 
 
 class TableOptions(TypedDict, total=False):
@@ -78,14 +92,26 @@ class Group(GroupBase):
         self,
         grads: Mapping[str, Any],
         *,
-        lr: float | None = None,
+        lr: Lr = None,
+        weight: float = 1.0,
         out: Mapping[str, Array] | None = None,
         timeout_s: float | None = None,
     ) -> Values:
-        return await _call(self._connection, timeout_s, lambda by: self._handle.step(grads, lr, out, None, by))
+        return await _call(self._connection, timeout_s, lambda by: self._handle.step(grads, lr, Terms(weight), out, by))
 
-    async def push(self, grads: Mapping[str, Any], *, lr: float | None = None, timeout_s: float | None = None) -> None:
-        await _call(self._connection, timeout_s, lambda by: self._handle.push(grads, lr, by))
+    async def push(
+        self,
+        grads: Mapping[str, Any],
+        *,
+        lr: Lr = None,
+        weight: float = 1.0,
+        trainer_id: str | None = None,
+        base_version: int | None = None,
+        wait: bool = True,
+        timeout_s: float | None = None,
+    ) -> None:
+        terms = Terms(weight, trainer_id, base_version, wait)
+        await _call(self._connection, timeout_s, lambda by: self._handle.push(grads, lr, terms, by))
 
     async def pull(
         self,
@@ -94,7 +120,13 @@ class Group(GroupBase):
         newer_than: int | None = None,
         timeout_s: float | None = None,
     ) -> Values:
-        return await _call(self._connection, timeout_s, lambda by: self._handle.step(None, None, out, newer_than, by))
+        return await _call(self._connection, timeout_s, lambda by: self._handle.pull(out, newer_than, by))
+
+    async def round(self, *, timeout_s: float | None = None) -> Round:
+        return await _call(self._connection, timeout_s, self._handle.participant.look)
+
+    async def configure(self, *, timeout_s: float | None = None, **changes: Unpack[GroupChanges]) -> None:
+        await _call(self._connection, timeout_s, lambda by: configure(self._handle, by, **changes))
 
 
 class Table(TableBase):
@@ -106,6 +138,11 @@ class Table(TableBase):
 
     async def assign(self, ids: Any, values: Any, *, timeout_s: float | None = None) -> None:
         await _call(self._connection, timeout_s, lambda by: self._handle.write(Op.ASSIGN, ids, values, None, by))
+
+    async def configure(
+        self, *, rule: Rule | None = None, reset_slots: bool = False, timeout_s: float | None = None
+    ) -> None:
+        await _call(self._connection, timeout_s, lambda by: configure(self._handle, by, rule, reset_slots=reset_slots))
 
 
 class Client:
@@ -224,6 +261,16 @@ class Client:
             lambda by: apply_momentum(link, var, accum, lr, grad, indices, momentum, use_nesterov, by),
         )
 
+    async def gather(self, wanted: Iterable[tuple[TableBase, Any]], *, timeout_s: float | None = None) -> list[Array]:
+        link = self._connection
+        return await _call(link, timeout_s, lambda by: gather_rows(link.session, with_handles(wanted, 2), by))
+
+    async def push(
+        self, given: Iterable[tuple[TableBase, Any, Any]], *, lr: float | None = None, timeout_s: float | None = None
+    ) -> None:
+        link = self._connection
+        await _call(link, timeout_s, lambda by: write_rows(link.session, Op.UPDATE, with_handles(given, 3), lr, by))
+
     async def parameters(
         self,
         name: str,
@@ -272,6 +319,7 @@ def connect(
     token: str | os.PathLike[str] | None = None,
     tls: TLS | None = None,
     transport: str = "auto",
+    trainer_id: str | None = None,
 ) -> Client:
     """Use it as `await connect(…)` or as `async with connect(…)`."""
-    return Client(Connection(target, cluster, timeout_s, transport, Identity(token, tls)))
+    return Client(Connection(target, cluster, timeout_s, transport, Identity(token, tls), trainer_id))

@@ -1,24 +1,29 @@
 """The blocking client."""
 
 import os
-from collections.abc import Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from concurrent.futures import wait as wait_for
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from momentumd._connection import Connection, Device, device_text
 from momentumd._logic import exporting, restoring
+from momentumd._logic.configuring import configure
 from momentumd._logic.group import Values
 from momentumd._logic.group_opening import open_group
 from momentumd._logic.handle import delete_object
-from momentumd._logic.table import open_table
+from momentumd._logic.rates import Lr
+from momentumd._logic.rounds import Round, Terms
+from momentumd._logic.table import gather_rows, open_table, write_rows
 from momentumd._logic.variable import open_variable
-from momentumd._objects import GroupBase, TableBase, VariableBase, apply_momentum
+from momentumd._objects import GroupBase, TableBase, VariableBase, apply_momentum, with_handles
 from momentumd._transport.blocking import run_now
 from momentumd._transport.identity import Identity
 from momentumd._transport.links import Route
 from momentumd_protos.credentials import TLS, FilePath
 from momentumd_protos.dtypes import Array
+from momentumd_protos.rounds import Rounds
 from momentumd_protos.rules import Rule
 from momentumd_protos.v1.request_pb2 import Op
 
@@ -44,7 +49,8 @@ class Group(GroupBase):
         self,
         grads: Mapping[str, Any],
         *,
-        lr: float | None = None,
+        lr: Lr = None,
+        weight: float = 1.0,
         out: Mapping[str, Array] | None = None,
         timeout_s: float | None = None,
     ) -> Values:
@@ -52,14 +58,17 @@ class Group(GroupBase):
 
         A name that is left out of `grads` is not updated. `lr` holds for this step only. The arrays are those of
         `out` if it is given; after an error, what they hold is undefined.
+
+        In rounds it waits for the round to close, and `weight` is the gradient's in the mean.
         """
-        return run_now(self._handle.step(grads, lr, out, None, self._connection.deadline(timeout_s)))
+        return run_now(self._handle.step(grads, lr, Terms(weight), out, self._connection.deadline(timeout_s)))
 
     def step_future(
         self,
         grads: Mapping[str, Any],
         *,
-        lr: float | None = None,
+        lr: Lr = None,
+        weight: float = 1.0,
         out: Mapping[str, Array] | None = None,
         timeout_s: float | None = None,
     ) -> Future[Values]:
@@ -71,15 +80,29 @@ class Group(GroupBase):
         earlier = [self._last_future] if self._last_future else []
 
         def step_in_turn() -> Values:
-            wait(earlier)
-            return self.step(grads, lr=lr, out=out, timeout_s=timeout_s)
+            wait_for(earlier)
+            return self.step(grads, lr=lr, weight=weight, out=out, timeout_s=timeout_s)
 
         self._last_future = self._connection.fabric.threads.submit(step_in_turn)
         return self._last_future
 
-    def push(self, grads: Mapping[str, Any], *, lr: float | None = None, timeout_s: float | None = None) -> None:
-        """The first half of `step`: it returns when the gradients have been applied."""
-        run_now(self._handle.push(grads, lr, self._connection.deadline(timeout_s)))
+    def push(
+        self,
+        grads: Mapping[str, Any],
+        *,
+        lr: Lr = None,
+        weight: float = 1.0,
+        trainer_id: str | None = None,
+        base_version: int | None = None,
+        wait: bool = True,
+        timeout_s: float | None = None,
+    ) -> None:
+        """The first half of `step`: it returns when the gradients have been applied.
+
+        In rounds, `trainer_id`, `base_version` and `wait=False` let one process act for many trainers.
+        """
+        terms = Terms(weight, trainer_id, base_version, wait)
+        run_now(self._handle.push(grads, lr, terms, self._connection.deadline(timeout_s)))
 
     def pull(
         self,
@@ -89,7 +112,25 @@ class Group(GroupBase):
         timeout_s: float | None = None,
     ) -> Values:
         """The second half of `step`. With `newer_than`, it first waits for a later version."""
-        return run_now(self._handle.step(None, None, out, newer_than, self._connection.deadline(timeout_s)))
+        return run_now(self._handle.pull(out, newer_than, self._connection.deadline(timeout_s)))
+
+    def round(self, *, timeout_s: float | None = None) -> Round:
+        """How the open round stands: its `version`, and who has `arrived` or is `missing`."""
+        return run_now(self._handle.participant.look(self._connection.deadline(timeout_s)))
+
+    def configure(
+        self,
+        *,
+        rule: Rule | None = None,
+        rules: Mapping[str, Rule] | None = None,
+        rounds: Rounds | Literal[False] | None = None,
+        max_staleness: int | Literal[False] | None = None,
+        reset_slots: bool = False,
+        timeout_s: float | None = None,
+    ) -> None:
+        """Changes what is given, between updates; False turns it off. A rule of another kind starts with new slots."""
+        deadline = self._connection.deadline(timeout_s)
+        run_now(configure(self._handle, deadline, rule, rules, rounds, max_staleness, reset_slots))
 
 
 class Table(TableBase):
@@ -106,6 +147,10 @@ class Table(TableBase):
     def assign(self, ids: Any, values: Any, *, timeout_s: float | None = None) -> None:
         """Overwrites those rows, and leaves their slots. Of a repeated id, the last counts."""
         run_now(self._handle.write(Op.ASSIGN, ids, values, None, self._connection.deadline(timeout_s)))
+
+    def configure(self, *, rule: Rule | None = None, reset_slots: bool = False, timeout_s: float | None = None) -> None:
+        """Changes its rule, between updates. A rule of another kind starts with new slots."""
+        run_now(configure(self._handle, self._connection.deadline(timeout_s), rule, reset_slots=reset_slots))
 
 
 class Client:
@@ -217,6 +262,18 @@ class Client:
         link = self._connection
         run_now(apply_momentum(link, var, accum, lr, grad, indices, momentum, use_nesterov, link.deadline(timeout_s)))
 
+    def gather(self, wanted: Iterable[tuple[TableBase, Any]], *, timeout_s: float | None = None) -> list[Array]:
+        """`table.gather(ids)` for each `(table, ids)`, in one exchange with each task."""
+        link = self._connection
+        return run_now(gather_rows(link.session, with_handles(wanted, 2), link.deadline(timeout_s)))
+
+    def push(
+        self, given: Iterable[tuple[TableBase, Any, Any]], *, lr: float | None = None, timeout_s: float | None = None
+    ) -> None:
+        """`table.push(ids, grads)` for each `(table, ids, grads)`, in one exchange with each task."""
+        link = self._connection
+        run_now(write_rows(link.session, Op.UPDATE, with_handles(given, 3), lr, link.deadline(timeout_s)))
+
     def parameters(
         self,
         name: str,
@@ -225,6 +282,8 @@ class Client:
         rule: Rule | None = None,
         rules: Mapping[str, Rule] | None = None,
         device: Device | str | None = None,
+        rounds: Rounds | None = None,
+        max_staleness: int | None = None,
         allow_nonfinite: bool | None = None,
         wire_dtype: str | None = None,
         timeout_s: float | None = None,
@@ -245,6 +304,8 @@ class Client:
             device=device_text(device),
             allow_nonfinite=allow_nonfinite,
             wire_dtype=wire_dtype,
+            rounds=rounds,
+            max_staleness=max_staleness,
         )
         return Group(self._connection, run_now(opening))
 
@@ -293,6 +354,7 @@ def connect(
     token: str | os.PathLike[str] | None = None,
     tls: TLS | None = None,
     transport: str = "auto",
+    trainer_id: str | None = None,
 ) -> Client:
     """Connects to any task of a cluster, waiting for it to start if need be.
 
@@ -301,6 +363,6 @@ def connect(
     progress. `transport` is "auto", or one of "shm", "tcp", "grpc" and "master" to insist on it. `token` is the
     token itself, or the `Path` of its file, which is read again when it is renewed.
     """
-    connection = Connection(target, cluster, timeout_s, transport, Identity(token, tls))
+    connection = Connection(target, cluster, timeout_s, transport, Identity(token, tls), trainer_id)
     run_now(connection.open(connection.deadline(None)))
     return Client(connection)

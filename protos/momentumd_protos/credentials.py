@@ -24,7 +24,7 @@ def read_secret_file(path: FilePath, what: str) -> bytes:
             contents = file.read(_FILE_BYTES_MAX + 1)
     except OSError as error:
         # The path is left out if it may be the secret itself, given where its file was wanted.
-        shown = f" {path}" if Path(path).parent != Path() or Path(path).suffix else ""
+        shown = f" {path}" if Path(path).parent != Path() and os.path.isdir(Path(path).parent) else ""
         raise InvalidArgument(f"cannot read the {what}{shown}: {error.strerror}", "BAD_CREDENTIALS") from None
     if len(contents) > _FILE_BYTES_MAX:
         raise InvalidArgument(f"{path} is too large to be a {what}", "BAD_CREDENTIALS")
@@ -39,7 +39,7 @@ def checked_token(token: str, where: str = "the token") -> str:
     return token
 
 
-def read_tokens(path: FilePath) -> list[str]:
+def read_tokens(path: FilePath, may_be_empty: bool = False) -> list[str]:
     """One on each line. Blank lines and those that start with # are skipped."""
     lines = read_secret_file(path, "token file").decode(errors="replace").splitlines()
     tokens = [
@@ -47,7 +47,7 @@ def read_tokens(path: FilePath) -> list[str]:
         for number, line in enumerate(lines, 1)
         if line.strip() and not line.strip().startswith("#")
     ]
-    if not tokens:
+    if not (tokens or may_be_empty):
         raise InvalidArgument(f"{path} holds no token", "BAD_CREDENTIALS")
     return tokens
 

@@ -106,6 +106,11 @@ class Cursor:
             self.skip(sum(map(len, views)))
             yield views
 
+    def fill(self, data: Bytes) -> None:
+        self.write(data)
+        if self.remaining:
+            raise InvalidArgument("fewer bytes were sent than were declared", "BAD_PAYLOAD")
+
     def write(self, data: Bytes) -> None:
         if len(data) > self.remaining:
             raise InvalidArgument("more bytes were sent than were declared", "BAD_PAYLOAD")

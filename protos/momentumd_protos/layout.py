@@ -8,6 +8,7 @@ from functools import cached_property
 from momentumd_protos import dtypes
 from momentumd_protos.dtypes import DType
 from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.rounds import Rounds, checked_count
 from momentumd_protos.rules import Rule
 
 NAME_CHARS_MAX = 1024
@@ -76,6 +77,8 @@ class ObjectSpec:
     kind: Kind
     buckets: tuple[Bucket, ...]
     allow_nonfinite: bool = False
+    rounds: Rounds | None = None
+    max_staleness: int | None = None
 
     def __post_init__(self) -> None:
         tensors = [tensor for bucket in self.buckets for tensor in bucket.tensors]
@@ -92,6 +95,14 @@ class ObjectSpec:
             raise InvalidArgument(f"a table needs rows and dim of 1 or more, not {tensors[0].shape}", "BAD_SHAPE")
         for bucket in self.buckets:
             self._check_bucket(bucket)
+        if not isinstance(self.rounds, Rounds | None):
+            raise InvalidArgument(f"rounds must be a momentumd.Rounds(size), not {self.rounds!r:.60}", "BAD_ROUNDS")
+        if self.max_staleness is not None:
+            checked_count(self.max_staleness, "max_staleness", 0, 2**62)
+        if (self.rounds is not None) + (self.max_staleness is not None) > (self.kind is Kind.GROUP):
+            raise InvalidArgument(
+                "a group takes either rounds or max_staleness; other objects take neither", "BAD_ROUNDS"
+            )
 
     def _check_bucket(self, bucket: Bucket) -> None:
         if bucket.size > ELEMENTS_MAX:
@@ -111,6 +122,14 @@ class ObjectSpec:
     def row_width(self) -> int:
         """Elements in a row, the unit of sparse reads and updates."""
         return 1 if self.kind is Kind.GROUP else math.prod(self.shape[1:])
+
+    @cached_property
+    def counts_steps(self) -> bool:
+        return any(bucket.rule and bucket.rule.counts_steps for bucket in self.buckets)
+
+    @cached_property
+    def clips(self) -> bool:
+        return any(bucket.rule and bucket.rule.clip_norm is not None for bucket in self.buckets)
 
     def has_tensors_of(self, other: "ObjectSpec") -> bool:
         """Whether they differ at most in their rules."""
@@ -149,6 +168,8 @@ class Manifest:
     registrar: str = ""
     created_ns: int = 0
     restored: bool = False
+    revision: int = 0
+    slots_revision: int = 0
 
     def __post_init__(self) -> None:
         checked_name(self.name)
@@ -180,6 +201,11 @@ class Manifest:
         for index, shard in enumerate(self.shards):
             found.setdefault(shard.task, []).append(index)
         return found
+
+    def is_layout_of(self, other: "Manifest") -> bool:
+        """Whether one can be a revision of the other."""
+        ours, theirs = ((each.id, each.name, each.shards, each.registrar, each.created_ns) for each in (self, other))
+        return ours == theirs and self.spec.has_tensors_of(other.spec)
 
     def shard_bytes(self, shard: Shard) -> int:
         return shard.size * self.spec.bytes_per_element(self.spec.buckets[shard.bucket])

@@ -1,45 +1,56 @@
 """Rules, specs and manifests to and from their messages. Decoding checks them."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 
 from momentumd_protos import dtypes
 from momentumd_protos.errors import InvalidArgument
 from momentumd_protos.layout import Bucket, Kind, Manifest, ObjectSpec, Shard, TensorSpec
-from momentumd_protos.rules import Momentum, Rule
+from momentumd_protos.rounds import Rounds
+from momentumd_protos.rules import RULES, Rule
 from momentumd_protos.v1 import manifest_pb2 as pb
 
 
 def encode_rule(rule: Rule | None) -> pb.Rule | None:
     if rule is None:
         return None
-    return pb.Rule(
-        momentum=pb.Momentum(
-            lr=rule.lr,
-            momentum=rule.momentum,
-            nesterov=bool(rule.nesterov),
-            keras_form=rule.form == "keras",
-            weight_decay=rule.weight_decay,
-        )
-    )
+    values = {each.name: getattr(rule, each.name) for each in fields(rule) if each.name != "clip_norm"}  # type: ignore[arg-type]
+    if "form" in values:
+        values["keras_form"] = values.pop("form") == "keras"
+    kind = next(name for name, each in RULES.items() if type(rule) is each)
+    return pb.Rule(clip_norm=rule.clip_norm, **{kind: values})
 
 
 def decode_rule(message: pb.Rule) -> Rule | None:
-    if not message.HasField("momentum"):
+    kind = message.WhichOneof("kind")
+    if kind is None:
         if message.ByteSize():
-            raise InvalidArgument("the rule is one that this release does not have; upgrade it", "BAD_RULE")
+            raise InvalidArgument("the rule is none, or one that this release does not have", "BAD_RULE")
         return None
-    found = message.momentum
-    return Momentum(
-        found.lr,
-        found.momentum,
-        found.nesterov,
-        "keras" if found.keras_form else "tensorflow",
-        found.weight_decay,
+    found = getattr(message, kind)
+    values = {each.name: getattr(found, each.name) for each in found.DESCRIPTOR.fields}
+    if "keras_form" in values:
+        values["form"] = "keras" if values.pop("keras_form") else "tensorflow"
+    if message.HasField("clip_norm") and values:
+        values["clip_norm"] = message.clip_norm
+    return RULES[kind](**values)
+
+
+def decode_rounds(message: pb.Rounds) -> Rounds | None:
+    return (
+        Rounds(message.size, message.quorum or None, message.grace_s, message.timeout_s or 3600)
+        if message.size
+        else None
     )
 
 
 def encode_spec(spec: ObjectSpec) -> pb.ObjectSpec:
-    message = pb.ObjectSpec(kind=spec.kind.name, allow_nonfinite=spec.allow_nonfinite)
+    message = pb.ObjectSpec(
+        kind=spec.kind.name,
+        allow_nonfinite=spec.allow_nonfinite,
+        rounds=pb.Rounds(**vars(spec.rounds)) if spec.rounds else None,
+        max_staleness=spec.max_staleness,
+    )
     for bucket in spec.buckets:
         message.buckets.add(
             dtype=dtypes.NUMBER[bucket.dtype],
@@ -62,7 +73,10 @@ def decode_spec(message: pb.ObjectSpec) -> ObjectSpec:
         )
         for bucket in message.buckets
     )
-    return ObjectSpec(Kind(message.kind), buckets, message.allow_nonfinite)
+    max_staleness = message.max_staleness if message.HasField("max_staleness") else None
+    return ObjectSpec(
+        Kind(message.kind), buckets, message.allow_nonfinite, decode_rounds(message.rounds), max_staleness
+    )
 
 
 def encode_manifest(manifest: Manifest) -> pb.Manifest:
@@ -74,6 +88,8 @@ def encode_manifest(manifest: Manifest) -> pb.Manifest:
         registrar=manifest.registrar,
         created_ns=manifest.created_ns,
         restored=manifest.restored,
+        revision=manifest.revision,
+        slots_revision=manifest.slots_revision,
     )
 
 
@@ -93,4 +109,6 @@ def decode_manifest(message: pb.Manifest) -> Manifest:
         message.registrar,
         message.created_ns,
         message.restored,
+        message.revision,
+        message.slots_revision,
     )

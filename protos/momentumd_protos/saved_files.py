@@ -179,6 +179,13 @@ def read_snapshot(path: Path) -> Snapshot:
         raise damaged(path, error.strerror) from None
     except (ValueError, KeyError, TypeError, RecursionError, json_format.Error) as error:
         raise damaged(path, f"it is not a manifest ({error!s:.100})") from None
+    counts = [
+        snapshot.stamp,
+        *snapshot.run_ends.values(),
+        *(max(each.version, each.stamp) for each in snapshot.objects),
+    ]
+    if len({saved.manifest.id for saved in snapshot.objects}) < len(snapshot.objects) or max(counts) >= 2**62:
+        raise damaged(path, "it lists an object twice, or has a count that cannot be")
     for saved in snapshot.objects:
         _check_object(path, saved)
     return snapshot
@@ -211,11 +218,11 @@ def _checksum(contents: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(contents, sort_keys=True).encode())
 
 
-def publish(path: Path, contents: bytes) -> None:
+def publish(path: Path, *contents: bytes | memoryview) -> None:
     """Replaces a file so that a crash, or a loss of power, leaves the old one or the new."""
     draft = path.with_name(path.name + ".draft")
     with draft.open("wb") as file:
-        file.write(contents)
+        file.writelines(contents)
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)

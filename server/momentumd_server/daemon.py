@@ -19,6 +19,7 @@ from momentumd_server.devices.inventory import Inventory
 from momentumd_server.durability.directory import StateDirectory
 from momentumd_server.durability.keeper import DiskKeeper
 from momentumd_server.monitoring.counters import Counters
+from momentumd_server.rounds.service import Rounds
 from momentumd_server.rpc.backups import ClusterBackups, TaskBackups
 from momentumd_server.rpc.forwarding import Forwarder
 from momentumd_server.rpc.grpc_server import GrpcServer
@@ -129,6 +130,7 @@ class Daemon:
         incarnation, identity = secrets.token_hex(8), f"{self._task}@{config.cluster.tasks[config.task]}"
         sessions = Sessions(config, incarnation, peers, settings.allowed_peers, settings.limits.sessions)
         self._registrar = Registrar(identity, self._names, sessions, peers, self._keeper)
+        runtime.rounds = self._rounds = Rounds(runtime, self._keeper, sessions, peers, counters)
         worker = Worker(config, incarnation, runtime, lanes, counters, lambda: self._stop(Ending.STOPPED))
         peers.local = worker.handlers() | self._registrar.handlers() | TaskBackups(self._task, self._keeper).handlers()
         master = Master(config, sessions, peers).handlers() | ClusterBackups(sessions, peers).handlers()
@@ -141,6 +143,7 @@ class Daemon:
         process.settle()
         while True:
             await asyncio.sleep(_HOUSEKEEPING_S)
+            self._rounds.sweep()
             self._runtime.staging.trim()
             await self._registrar.sweep()
             await self._peers.close_idle()

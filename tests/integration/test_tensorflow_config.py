@@ -103,9 +103,7 @@ def test_cluster_def_written_by_tensorflow_loads(tmp_path, form):
 def test_clusters_pass_both_ways_as_objects():
     spec, cluster = tf.train.ClusterSpec(JOBS), Cluster.of(JOBS)
     assert Cluster.of(spec) == Cluster.of(spec.as_cluster_def()) == Cluster.of(spec.as_dict()) == cluster
-    assert (
-        tf.train.ClusterSpec(tf.train.ClusterDef.FromString(cluster.to_proto().SerializeToString())) == spec
-    )
+    assert tf.train.ClusterSpec(tf.train.ClusterDef.FromString(cluster.to_proto().SerializeToString())) == spec
 
 
 @pytest.mark.parametrize(
@@ -113,9 +111,7 @@ def test_clusters_pass_both_ways_as_objects():
 )
 def test_device_names_mean_what_they_mean_to_tensorflow(name):
     theirs = tf.DeviceSpec.from_string(name)
-    assert DeviceSpec.parse(name) == DeviceSpec(
-        theirs.job, theirs.task, theirs.device_type, theirs.device_index
-    )
+    assert DeviceSpec.parse(name) == DeviceSpec(theirs.job, theirs.task, theirs.device_type, theirs.device_index)
 
 
 def message_pairs(ours, theirs):

@@ -16,9 +16,10 @@ def checked_timeout(timeout_s: float) -> float:
 
 
 class Deadline:
-    __slots__ = ("_at_s", "aborts", "cancelled", "timeout_s")
+    __slots__ = ("_at_s", "aborts", "cancelled", "is_default", "timeout_s")
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, is_default: bool = False) -> None:
+        self.is_default = is_default  # The caller gave this call no timeout of its own.
         self.timeout_s = timeout_s
         self._at_s = monotonic() + timeout_s
         self.cancelled = False
@@ -35,6 +36,11 @@ class Deadline:
     def extend(self) -> None:
         """Starts the timeout again, because a transfer has made progress."""
         self._at_s = monotonic() + self.timeout_s
+
+    def default_to(self, timeout_s: float) -> None:
+        if self.is_default:
+            self.timeout_s = min(timeout_s, _LONGEST_S)
+            self.extend()
 
     def cancel(self) -> None:
         self.cancelled = True

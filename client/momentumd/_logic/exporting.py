@@ -65,5 +65,5 @@ async def _write(session: Session, manifest: Manifest, file: IO[bytes], deadline
         for name, dtype, shape in tensors:
             out[name] = np.ndarray(shape, dtype, memory, at)
             at += out[name].nbytes
-        await GroupHandle(session, manifest).step(None, None, out, None, deadline)  # One pull, so it is of one moment.
+        await GroupHandle(session, manifest).pull(out, None, deadline)  # One pull, so it is of one moment.
         memory.flush()

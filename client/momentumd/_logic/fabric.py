@@ -75,5 +75,7 @@ class Fabric(Protocol):
 
     async def pause(self, seconds: float) -> None: ...
 
+    def warn(self, warning: Warning) -> None: ...
+
     def repeating(self, interval_s: float, make_job: Callable[[], Job[None]]) -> AbstractContextManager[None]:
         """Runs a job in the background, again and again, while the context is open. Its errors are dropped."""

@@ -1,7 +1,8 @@
 """Parameter groups: step, push and pull."""
 
-import functools
 from collections.abc import Mapping
+from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,20 @@ import numpy as np
 from momentumd._logic import arrays
 from momentumd._logic.buffers import FixedArrays
 from momentumd._logic.deadline import Deadline
+from momentumd._logic.fabric import Exchange
 from momentumd._logic.group_layout import GroupLayout, TaskPlan, plan_step
-from momentumd._logic.handle import Handle
+from momentumd._logic.handle import Handle, reading
+from momentumd._logic.rates import Lr, rates_for
+from momentumd._logic.rounds import LateGradientWarning, Participant, Terms
 from momentumd._logic.session import Session
 from momentumd_protos import dtypes
 from momentumd_protos.dtypes import Array
-from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.errors import FailedPrecondition, InvalidArgument
 from momentumd_protos.layout import Manifest
 from momentumd_protos.regions import Region
-from momentumd_protos.rules import checked_rate
-from momentumd_protos.v1.request_pb2 import UpdateId
+from momentumd_protos.rounds import checked_count
+from momentumd_protos.v1.request_pb2 import Op, UpdateId
+from momentumd_protos.v1.rounds_pb2 import Contribution
 
 _PLANS_KEPT = 16
 _NOTHING: dict[str, Array] = {}
@@ -34,6 +39,7 @@ class GroupHandle(Handle):
     def __init__(self, session: Session, manifest: Manifest, bfloat16_wire: bool = False) -> None:
         self.layout = GroupLayout(manifest.spec)
         self.version = 0
+        self.applied = True  # Whether the last gradient was.
         self._places = self.layout.places
         self._labels = {name: f"the gradient for {name!r}" for name in self._places}
         self._bfloat16_wire = bfloat16_wire
@@ -41,9 +47,10 @@ class GroupHandle(Handle):
 
     def bind(self, manifest: Manifest) -> None:
         super().bind(manifest)
-        self._pulled_since_restore = False
+        self._just_restored = self.successor is not None
+        self.participant = Participant(self)
         self._checks_finite = len(self.seen) > 1 and not manifest.spec.allow_nonfinite
-        self._plan = functools.lru_cache(_PLANS_KEPT)(functools.partial(_plan, manifest, self.layout))
+        self._plan = lru_cache(_PLANS_KEPT)(partial(_plan, manifest, self.layout))
 
     def devices_by_tensor(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {name: [] for name in self._places}
@@ -53,72 +60,165 @@ class GroupHandle(Handle):
         return found
 
     async def push(
-        self, grads: Mapping[str, Any], lr: float | None, deadline: Deadline, update: UpdateId | None = None
+        self, grads: Mapping[str, Any], lr: Lr, terms: Terms, deadline: Deadline, update: UpdateId | None = None
     ) -> None:
         region = self._region_of(grads, None)
-        await self._exchange(self._flat_grads(grads), None, region, lr, None, deadline, update)
+        await self._send(self._flat_grads(grads), None, region, lr, terms, deadline, update)
 
     async def step(
         self,
-        grads: Mapping[str, Any] | None,
-        lr: float | None,
+        grads: Mapping[str, Any],
+        lr: Lr,
+        terms: Terms,
         out: Mapping[str, Array] | None,
-        newer_than: int | None,
         deadline: Deadline,
         update: UpdateId | None = None,
     ) -> Values:
-        """With no `grads`, a pull."""
-        flats = None if grads is None else self._flat_grads(grads)
+        flats, narrow = self._flat_grads(grads), self._bfloat16_wire
         region = None if out is None else self._region_of(grads, out)
+        out, outs, indirect = self._outs_for(out, narrow)
+        version = await self._send(flats, outs, region, lr, terms, deadline, update)
+        if version is None:
+            version = await self._pull(outs, region, narrow, None, deadline)
+        return self._values(out, outs, indirect, version)
+
+    async def pull(self, out: Mapping[str, Array] | None, newer_than: int | None, deadline: Deadline) -> Values:
+        region = None if out is None else self._region_of(None, out)
+        out, outs, indirect = self._outs_for(out, narrow=False)
+        newer_than = None if newer_than is None or newer_than < 0 else checked_count(newer_than, "newer_than", 0, 2**62)
+
+        async def read() -> int:
+            # Restored values are news, though their version is lower.
+            awaited = None if self._just_restored else newer_than
+            if rounds := self.manifest.spec.rounds:
+                if awaited is not None:
+                    deadline.default_to(rounds.timeout_s)
+                unsettled = self.participant.unsettled
+                if unsettled and awaited is not None and awaited >= unsettled[-1].contribution.base:
+                    await self.participant.settle(partial(self._stage, None, deadline), deadline)
+                elif unsettled:
+                    await self.participant.look(deadline)  # This caller may just have filled the round.
+            return await self._pull(outs, region, False, awaited, deadline)
+
+        version = await reading([self], read)
+        self._just_restored = False
+        return self._values(out, outs, indirect, version)
+
+    async def _send(
+        self,
+        grads: Mapping[str, Array],
+        outs: Mapping[str, Array] | None,
+        region: Region | None,
+        lr: Lr,
+        terms: Terms,
+        deadline: Deadline,
+        update: UpdateId | None,
+    ) -> int | None:
+        """The version of the values in `outs`, or None if they have not come yet."""
+        base = self.version if terms.base_version is None else terms.base_version
+        self.applied = False
+        while True:
+            rounds = self.manifest.spec.rounds
+            try:
+                if not rounds:
+                    return await self._apply(grads, outs, region, lr, base, deadline, update)
+                if terms.wait:
+                    deadline.default_to(rounds.timeout_s)
+                stage, rates = partial(self._stage, region, deadline), rates_for(self.manifest, lr, None)
+                self.applied = await self.participant.contribute(grads, stage, rates, terms, base, deadline)
+                return None
+            except FailedPrecondition as error:
+                if error.reason == "STALE":
+                    self.session.fabric.warn(
+                        LateGradientWarning(f"a gradient for {self.manifest} was too old to apply")
+                    )
+                    return None
+                if error.reason != "WRONG_MODE" or not deadline.remaining_s():
+                    raise
+                await self.refresh(deadline)
+                await self.tell_tasks(self.manifest, deadline)
+
+    async def _apply(
+        self,
+        grads: Mapping[str, Array],
+        outs: Mapping[str, Array] | None,
+        region: Region | None,
+        lr: Lr,
+        base: int,
+        deadline: Deadline,
+        update: UpdateId | None,
+    ) -> int:
+        spec = self.manifest.spec
+        exchanges = self._exchanges(grads, outs, region, self._bfloat16_wire)
+        rates = () if lr is None and not spec.clips else rates_for(self.manifest, lr, grads)
+        for exchange in exchanges:
+            if rates:
+                exchange.request.ops[0].rates.extend(rates)
+            if update:
+                exchange.request.update.CopyFrom(update)
+        if spec.max_staleness is None:
+            replies = await self.run(exchanges, deadline)
+        else:  # One task judges it, or shards would disagree.
+            exchanges[0].request.ops[0].base_version = checked_count(base, "base_version", 0, 2**62)
+            replies = await self.run(exchanges[:1], deadline) + await self.run(exchanges[1:], deadline)
+        self.applied = True
+        return min(reply.versions[0] for reply in replies) if outs is not None else 0
+
+    async def _stage(
+        self, region: Region | None, deadline: Deadline, grads: Mapping[str, Array], contribution: Contribution
+    ) -> None:
+        in_place = region and all(np.may_share_memory(flat, region.memory) for flat in islice(grads.values(), 1))
+        exchanges = self._exchanges(grads, None, region if in_place else None, self._bfloat16_wire)
+        for exchange in exchanges:
+            exchange.request.ops[0].kind = Op.STAGE
+            exchange.request.ops[0].round.contribution.CopyFrom(contribution)
+        await self.run(exchanges, deadline)
+
+    async def _pull(
+        self, outs: Mapping[str, Array], region: Region | None, narrow: bool, newer_than: int | None, deadline: Deadline
+    ) -> int:
+        """In rounds, every part is of one round: tasks that are still applying the last one are read again."""
+        versions = dict.fromkeys(self.seen, -1)
+        while True:
+            newest = max(versions.values())
+            behind = [
+                each for each in self._exchanges(None, outs, region, narrow) if versions[each.task] < max(newest, 0)
+            ]
+            if not behind or (newest >= 0 and not self.manifest.spec.rounds):
+                return min(versions.values())
+            if newest >= 0:
+                await self.participant.look(deadline)  # After a restart, this makes the decider finish that round.
+            for exchange in behind:
+                if (awaited := newest - 1 if newest > 0 else newer_than) is not None:
+                    exchange.request.ops[0].newer_than = awaited
+            for exchange, reply in zip(behind, await self.run(behind, deadline), strict=True):
+                versions[exchange.task] = reply.versions[0]
+
+    def _exchanges(
+        self, grads: Mapping[str, Array] | None, outs: Mapping[str, Array] | None, region: Region | None, narrow: bool
+    ) -> list[Exchange]:
+        pushed = None if grads is None else len(grads) == len(self._places) or frozenset(grads)
+        exchanges = []
+        for plan in self._plan(pushed, outs is not None, narrow, region is not None):
+            exchanges.append(exchange := plan.exchange(grads or _NOTHING, outs or _NOTHING))
+            exchange.region = region
+            op = exchange.request.ops[0]
+            op.seen_stamp, op.seen_version = self.seen[plan.task]
+        return exchanges
+
+    def _outs_for(
+        self, out: Mapping[str, Array] | None, narrow: bool
+    ) -> tuple[Mapping[str, Array], Mapping[str, Array], list[str]]:
         if out is None:
             out = self.layout.views(np.empty(self.layout.bucket_at[-1], dtypes.BYTE))
-        outs, indirect = self._flat_outs(out, narrow=self._bfloat16_wire and grads is not None)
-        if flats is None:
-            version = await self.reading(lambda: self._pull(outs, region, newer_than, deadline))
-        else:
-            version = await self._exchange(flats, outs, region, lr, None, deadline, update)
+        return out, *self._flat_outs(out, narrow)
+
+    def _values(self, out: Mapping[str, Array], outs: Mapping[str, Array], indirect: list[str], version: int) -> Values:
         for name in indirect:
             out[name][...] = outs[name].reshape(self._places[name].shape)
         values = Values({name: out[name] for name in self._places})
         values.version = self.version = version
         return values
-
-    async def _pull(
-        self, outs: Mapping[str, Array], region: Region | None, newer_than: int | None, deadline: Deadline
-    ) -> int:
-        # Restored values are news, though their version is lower.
-        is_news = self.successor is self.manifest and not self._pulled_since_restore
-        version = await self._exchange(None, outs, region, None, None if is_news else newer_than, deadline, None)
-        self._pulled_since_restore = True
-        return version
-
-    async def _exchange(
-        self,
-        grads: Mapping[str, Array] | None,
-        outs: Mapping[str, Array] | None,
-        region: Region | None,
-        lr: float | None,
-        newer_than: int | None,
-        deadline: Deadline,
-        update: UpdateId | None,
-    ) -> int:
-        pushed = None if grads is None else len(grads) == len(self._places) or frozenset(grads)
-        narrow = self._bfloat16_wire and grads is not None
-        exchanges = []
-        for plan in self._plan(pushed, outs is not None, narrow, region is not None):
-            exchange = plan.exchange(grads or _NOTHING, outs or _NOTHING)
-            exchange.region = region
-            op = exchange.request.ops[0]
-            op.seen_stamp, op.seen_version = self.seen[plan.task]
-            if lr is not None:
-                op.lr = checked_rate(lr, "lr")
-            if newer_than is not None and newer_than >= 0:
-                op.newer_than = newer_than
-            if update:
-                exchange.request.update.CopyFrom(update)
-            exchanges.append(exchange)
-        replies = await self.run(exchanges, deadline)
-        return min(reply.versions[0] for reply in replies)
 
     def _region_of(self, grads: object, out: object) -> Region | None:
         """The shared memory that holds all that this call sends and receives, if there is one."""

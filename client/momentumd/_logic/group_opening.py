@@ -14,6 +14,7 @@ from momentumd._logic.session import Session
 from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.errors import InvalidArgument
 from momentumd_protos.layout import Bucket, Kind, Manifest, ObjectSpec, TensorSpec, checked_name
+from momentumd_protos.rounds import Rounds
 from momentumd_protos.rules import Rule, checked_rule
 from momentumd_protos.v1.request_pb2 import Op
 
@@ -27,6 +28,8 @@ async def open_group(
     rule: Rule | None = None,
     rules: Mapping[str, Rule] | None = None,
     device: str = "",
+    rounds: Rounds | None = None,
+    max_staleness: int | None = None,
     allow_nonfinite: bool | None = None,
     wire_dtype: str | None = None,
 ) -> GroupHandle:
@@ -42,14 +45,15 @@ async def open_group(
             checked_name(key, "a tensor's name"): arrays.initial_array(value, f"initial[{key!r}]")
             for key, value in initial.items()
         }
-        spec = _spec_of(values, by_pattern, bool(allow_nonfinite))
+        spec = ObjectSpec(Kind.GROUP, _buckets_of(values, by_pattern), bool(allow_nonfinite), rounds, max_staleness)
         loader = _loader(spec, values)
     manifest = await open_object(session, Kind.GROUP, name, deadline, spec, device, loader)
     if values is not None:
         _require_same_tensors(manifest, values)
     _require_same_rules(manifest, by_pattern, patterns_given=rules is not None)
-    if allow_nonfinite is not None:
-        require_same(manifest, "allow_nonfinite", manifest.spec.allow_nonfinite, allow_nonfinite, "RULE_MISMATCH")
+    for what, given in (("rounds", rounds), ("max_staleness", max_staleness), ("allow_nonfinite", allow_nonfinite)):
+        if given is not None:
+            require_same(manifest, what, getattr(manifest.spec, what), given, "RULE_MISMATCH")
     return GroupHandle(session, manifest, bfloat16_wire=wire_dtype is not None)
 
 
@@ -58,7 +62,7 @@ def _pattern_for(name: str, by_pattern: Mapping[str, object]) -> str:
     return next((each for each in by_pattern if each == name or fnmatchcase(name, each)), "")
 
 
-def _spec_of(values: Mapping[str, Array], by_pattern: Mapping[str, Rule | None], allow_nonfinite: bool) -> ObjectSpec:
+def _buckets_of(values: Mapping[str, Array], by_pattern: Mapping[str, Rule | None]) -> tuple[Bucket, ...]:
     tensors: dict[tuple[DType, str], list[TensorSpec]] = {}
     for name, value in values.items():
         tensors.setdefault((value.dtype, _pattern_for(name, by_pattern)), []).append(TensorSpec(name, value.shape))
@@ -68,7 +72,7 @@ def _spec_of(values: Mapping[str, Array], by_pattern: Mapping[str, Rule | None],
             "BAD_RULE",
         )
     buckets = (Bucket(dtype, by_pattern[pattern], tuple(each), pattern) for (dtype, pattern), each in tensors.items())
-    return ObjectSpec(Kind.GROUP, tuple(buckets), allow_nonfinite)
+    return tuple(buckets)
 
 
 def _loader(spec: ObjectSpec, values: Mapping[str, Array]) -> Loader:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _LOAD_BYTES = 32 << 20  # Nobody sees an object until it is whole, so it can go up in pieces of a bounded size.
 _BUSY_PAUSE_S = 0.02
-_ABANDON_TIMEOUT_S = 2.0
+_BRIEF_S = 2.0
 
 # Adds initial values to a LOAD op: (manifest, exchange, op, shard, start, stop), in elements of that shard.
 Loader: TypeAlias = Callable[[Manifest, Exchange, Op, int, int, int], None]
@@ -38,36 +38,62 @@ class Handle:
         self.manifest = manifest
 
     def new_op(self, task: str, kind: Op.Kind, update: UpdateId | None = None) -> tuple[Exchange, Op]:
-        exchange, (stamp, version) = Exchange(task), self.seen[task]
+        exchange = Exchange(task)
         if update:
             exchange.request.update.CopyFrom(update)
-        return exchange, exchange.request.ops.add(
-            kind=kind, object_id=self.manifest.id, seen_version=version, seen_stamp=stamp
-        )
+        return exchange, self.add_op(exchange, kind)
+
+    def add_op(self, exchange: Exchange, kind: Op.Kind) -> Op:
+        stamp, version = self.seen[exchange.task]
+        return exchange.request.ops.add(kind=kind, object_id=self.manifest.id, seen_version=version, seen_stamp=stamp)
 
     async def run(self, exchanges: Sequence[Exchange], deadline: Deadline) -> list[Reply]:
-        seen = self.seen
         try:
             replies = await self.session.run(exchanges, deadline)
         except (NotFound, DataLoss) as error:
-            if error.reason in ("DELETED", "STATE_LOST"):
-                await self._look_for_restore(exchanges[0].request.ops[0].object_id, deadline)
+            await self.explain(error, exchanges[0].request.ops[0].object_id, deadline)
             raise
         for exchange, reply in zip(exchanges, replies, strict=True):
-            if (newest := (reply.stamps[0], reply.versions[0])) > seen[exchange.task]:
-                seen[exchange.task] = newest
+            if not self.absorb(exchange, reply, 0):
+                await self.reconcile(deadline)
         return replies
 
-    async def reading(self, read: Callable[[], Job[T]]) -> T:
-        """Runs a read. It is what moves a handle on to a restored object, so that it can update again."""
-        while True:
-            try:
-                return await read()
-            except FailedPrecondition as error:
-                if error.reason != "RESTORED":
-                    raise
-                if self.successor and self.successor.id != self.manifest.id:
-                    self.bind(self.successor)
+    def absorb(self, exchange: Exchange, reply: Reply, op: int) -> bool:
+        """Notes what a task answered to an op. False if it and this handle have different revisions of the rules."""
+        manifest, seen = self.manifest, self.seen
+        if self.successor and exchange.request.ops[op].object_id != manifest.id:  # Another thread has moved on.
+            return True
+        if (newest := (reply.stamps[op], reply.versions[op])) > seen[exchange.task]:
+            seen[exchange.task] = newest
+        return (reply.revisions[op] if reply.revisions else 0) == manifest.revision
+
+    async def explain(self, error: Error, object_id: str, deadline: Deadline) -> None:
+        """Raises a better error, if the object has gone because a backup took its place."""
+        if error.reason in ("DELETED", "STATE_LOST"):
+            await self._look_for_restore(object_id, deadline)
+
+    async def refresh(self, deadline: Deadline) -> None:
+        """Takes the object's present rules from the registrar."""
+        found = decode_manifest(
+            (await settled_state(self.session, OpenRequest(name=self.manifest.name), deadline)).manifest
+        )
+        if found.id != self.manifest.id:
+            await self._look_for_restore(self.manifest.id, deadline)
+            raise NotFound(f"{self.manifest} has been deleted", "DELETED")
+        self.manifest = found
+
+    async def reconcile(self, deadline: Deadline) -> None:
+        """The call that noticed the difference has succeeded, so this must neither fail it nor hold it up."""
+        with suppress(Error):
+            brief = Deadline(min(deadline.timeout_s, _BRIEF_S))
+            await self.refresh(brief)
+            await self.tell_tasks(self.manifest, brief)
+
+    async def tell_tasks(self, manifest: Manifest, deadline: Deadline, check_only: bool = False) -> None:
+        message, exchanges = encode_manifest(manifest), [Exchange(task) for task in manifest.shards_by_task]
+        for exchange in exchanges:
+            exchange.request.ops.add(kind=Op.CONFIGURE, object_id=manifest.id, manifest=message, check_only=check_only)
+        await self.session.run(exchanges, deadline)
 
     async def follow_restore(self, deadline: Deadline) -> bool:
         """Moves on to a restored object, if there is one, with no read."""
@@ -91,6 +117,19 @@ class Handle:
                 f"{found} has been restored from a backup, so this update was refused; read its values first",
                 "RESTORED",
             )
+
+
+async def reading(handles: Sequence[Handle], read: Callable[[], Job[T]]) -> T:
+    """Runs a read. It is what moves a handle on to a restored object, so that it can update again."""
+    while True:
+        try:
+            return await read()
+        except FailedPrecondition as error:
+            if error.reason != "RESTORED":
+                raise
+            for handle in handles:
+                if handle.successor and handle.successor.id != handle.manifest.id:
+                    handle.bind(handle.successor)
 
 
 async def open_object(
@@ -134,9 +173,9 @@ async def settled_state(session: Session, request: OpenRequest, deadline: Deadli
 
 
 async def create_object(
-    session: Session, manifest: Manifest, lease_s: float, deadline: Deadline, load: Job[None], version: int = 0
+    session: Session, manifest: Manifest, lease_s: float, deadline: Deadline, load: Job[None], start: Op | None = None
 ) -> None:
-    """Makes the shards of a claimed object, runs `load`, and commits."""
+    """Makes the shards of a claimed object, runs `load`, and commits. `start` has a restored one's counts."""
 
     async def settle(action: Claim.Action, deadline: Deadline) -> None:
         claim = Claim(name=manifest.name, id=manifest.id, action=action)
@@ -144,22 +183,23 @@ async def create_object(
 
     try:
         with session.fabric.repeating(lease_s / 4, lambda: settle(Claim.RENEW, Deadline(lease_s))):
-            await session.run(_allocations(manifest, version), deadline)
+            await session.run(_allocations(manifest, start or Op()), deadline)
             await load
         await settle(Claim.COMMIT, deadline)
     except Error:
         with suppress(Error):  # If the registrar is not told, it cleans up when the lease ends.
-            await settle(Claim.ABANDON, Deadline(min(_ABANDON_TIMEOUT_S, deadline.timeout_s)))
+            await settle(Claim.ABANDON, Deadline(min(_BRIEF_S, deadline.timeout_s)))
         raise
     finally:
         load.close()
 
 
-def _allocations(manifest: Manifest, version: int) -> list[Exchange]:
+def _allocations(manifest: Manifest, start: Op) -> list[Exchange]:
     message, exchanges = encode_manifest(manifest), []
     for task, shards in manifest.shards_by_task.items():
         exchanges.append(exchange := Exchange(task))
-        op = exchange.request.ops.add(kind=Op.CREATE, object_id=manifest.id, manifest=message, version=version)
+        op = exchange.request.ops.add(kind=Op.CREATE, object_id=manifest.id, manifest=message)
+        op.MergeFrom(start)
         for shard in shards:
             op.writes.add(shard=shard)
     return exchanges
@@ -188,7 +228,12 @@ async def _load(session: Session, manifest: Manifest, task: str, loader: Loader,
 
 def require_same(manifest: Manifest, what: str, stored: object, given: object, reason: str) -> None:
     if stored != given:
+        fix = (
+            "attach without it, then call configure()"
+            if reason == "RULE_MISMATCH"
+            else "delete it or choose another name"
+        )
         raise InvalidArgument(
-            f"{manifest} exists, and {what} is {stored}, not {given}; delete it or choose another name",
+            f"{manifest} exists, and {what} is {stored}, not {given}; {fix}",
             reason,
         )

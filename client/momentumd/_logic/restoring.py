@@ -8,6 +8,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +92,7 @@ async def restore(
         state = await settled_state(session, request, deadline)
         manifest = decode_manifest(state.manifest)
         await create_object(
-            session, manifest, state.lease_s, deadline, saved.load(session, manifest, deadline), saved.version
+            session, manifest, state.lease_s, deadline, saved.load(session, manifest, deadline), saved.start
         )
     return [each.manifest.name for each in objects]
 
@@ -150,7 +151,7 @@ class _SavedShard:
 class _SavedObject:
     manifest: Manifest
     shards: dict[int, _SavedShard]
-    version: int
+    start: Op  # Its version, and its counts of steps.
 
     async def load(self, session: Session, target: Manifest, deadline: Deadline) -> None:
         spec = self.manifest.spec
@@ -217,7 +218,8 @@ def _assembled(entry: NameEntry, pieces: Sequence[tuple[_Part, SavedObject]], wh
                 shards[shard.index] = _SavedShard(part, saved, [each for each in chunks if each.shard == shard.index])
     if len(shards) < len(manifest.shards):
         raise DataLoss(f"the backup {what} lacks part of {manifest}", "BACKUP_INCOMPLETE")
-    return _SavedObject(manifest, shards, min(saved.version for _, saved in pieces))
+    steps = map(max, zip_longest(*(saved.steps for _, saved in pieces), [], fillvalue=0))
+    return _SavedObject(manifest, shards, Op(version=min(saved.version for _, saved in pieces), steps=steps))
 
 
 async def _placements(

@@ -61,11 +61,17 @@ class UpdateNumbers:
 
 class Session:
     def __init__(
-        self, fabric: Fabric, message: worker_pb2.Session, names: dict[str, TaskName], numbers: UpdateNumbers
+        self,
+        fabric: Fabric,
+        message: worker_pb2.Session,
+        names: dict[str, TaskName],
+        numbers: UpdateNumbers,
+        trainer_id: str = "",
     ) -> None:
         self.fabric = fabric
         self.message = message
         self.names = names  # What this session calls each task, by its key in manifests.
+        self.trainer_id = trainer_id
         self._numbers = numbers
 
     def task_name(self, key: str) -> TaskName:
@@ -126,7 +132,10 @@ class Session:
         unsure = (Unavailable, DeadlineExceeded)
         first = min(errors, key=lambda error: isinstance(error, unsure))
         message = "; ".join(list(dict.fromkeys(map(str, [first, *errors])))[:8])
+        reason = first.reason
         if exchanges[0].request.ops[0].kind in _CHANGING:
+            if reason == "WRONG_MODE" and any(getattr(each, "reason", "") != reason for each in outcomes):
+                reason = "PARTLY_APPLIED"  # It must not be sent again in the other mode.
             tasks: dict[str, list[str]] = {}
             for exchange, outcome in zip(exchanges, outcomes, strict=True):
                 if isinstance(outcome, Error):
@@ -136,4 +145,4 @@ class Session:
                 tasks.setdefault(verdict, []).append(str(self.task_name(exchange.task)))
             verdicts = (f"{verdict} on {', '.join(names)}" for verdict, names in sorted(tasks.items(), reverse=True))
             message += f". The update {' and '.join(verdicts)}"
-        return type(first)(message, first.reason)
+        return type(first)(message, reason)

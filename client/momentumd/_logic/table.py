@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ import numpy as np
 from momentumd._logic import arrays
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Exchange
-from momentumd._logic.handle import Handle, Loader, open_object, require_same
+from momentumd._logic.handle import Handle, Loader, open_object, reading, require_same
 from momentumd._logic.session import Session
 from momentumd_protos import dtypes
 from momentumd_protos.dtypes import Array, DType
-from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.errors import DataLoss, InvalidArgument, NotFound
 from momentumd_protos.layout import Bucket, Kind, Manifest, ObjectSpec, TensorSpec
-from momentumd_protos.rules import Rule, checked_rate, checked_rule
+from momentumd_protos.norms import squared_norm
+from momentumd_protos.rules import Rule, checked_rate, checked_rule, clip_scale
 from momentumd_protos.v1.request_pb2 import Fill, Op, UpdateId
 
 
@@ -28,56 +29,52 @@ class TableHandle(Handle):
         self._label = f"the rows for {manifest}"
 
     async def gather(self, ids: Any, deadline: Deadline) -> Array:
-        return await self.reading(lambda: self._gather(ids, deadline))
+        return (await gather_rows(self.session, [(self, ids)], deadline))[0]
 
-    async def _gather(self, ids: Any, deadline: Deadline) -> Array:
+    async def write(
+        self, kind: Op.Kind, ids: Any, data: Any, lr: float | None, deadline: Deadline, update: UpdateId | None = None
+    ) -> None:
+        await write_rows(self.session, kind, [(self, ids, data)], lr, deadline, update)
+
+    def add_gather(self, batch: "_Batch", ids: Any) -> Callable[[], Array]:
+        """What it gives makes the result, once the batch has run."""
         ids = arrays.row_ids(ids, self.rows, self.manifest)
         rows = np.empty((ids.size, self.dim), self.dtype)
         order, parts = self._split(ids.ravel())
-        ops: dict[str, tuple[Exchange, Op]] = {}
         for shard, part, local_ids in parts:
-            exchange, op = self._op_for(ops, shard, Op.READ, None)
+            exchange, op = batch.op_for(self, self.manifest.shards[shard].task)
             exchange.read(op, shard, rows[part].ravel(), local_ids)
-        await self.run([exchange for exchange, _ in ops.values()], deadline)
-        if order is not None:
-            by_shard, rows = rows, np.empty_like(rows)
-            rows[order] = by_shard
-        return rows.reshape(*ids.shape, self.dim)
 
-    async def write(
-        self,
-        kind: Op.Kind,
-        ids: Any,
-        data: Any,
-        lr: float | None,
-        deadline: Deadline,
-        update: UpdateId | None = None,
-    ) -> None:
-        """Applies gradients (UPDATE) or overwrites rows (ASSIGN)."""
+        def result() -> Array:
+            in_order = rows
+            if order is not None:
+                in_order = np.empty_like(rows)
+                in_order[order] = rows
+            return in_order.reshape(*ids.shape, self.dim)
+
+        return result
+
+    def checked_rows(self, ids: Any, data: Any) -> tuple[Array, Array]:
         ids = arrays.row_ids(ids, self.rows, self.manifest)
         flat = arrays.flat_input(data, (*ids.shape, self.dim), self.dtype, self._label)
-        if kind == Op.UPDATE and len(self.seen) > 1 and not self.manifest.spec.allow_nonfinite:
-            arrays.require_finite(flat, f"the gradient for {self.manifest}")
-        order, parts = self._split(ids.ravel())
-        rows = flat.reshape(ids.size, self.dim)
+        return ids.ravel(), flat.reshape(ids.size, self.dim)
+
+    def add_write(self, batch: "_Batch", ids: Array, rows: Array, lr: float | None) -> None:
+        rule, scale = self.manifest.spec.buckets[0].rule, None
+        if batch.kind == Op.UPDATE and rule:
+            scale = None if rule.clip_norm is None else clip_scale(rule, _squared_norm_of_sums(ids, rows))
+            for task in self.seen if rule.counts_steps else ():  # Every shard must count every push.
+                batch.op_for(self, task)
+        order, parts = self._split(ids)
         if order is not None:
             rows = rows.take(order, axis=0)
-        ops: dict[str, tuple[Exchange, Op]] = {}
         for shard, part, local_ids in parts:
-            exchange, op = self._op_for(ops, shard, kind, update)
+            exchange, op = batch.op_for(self, self.manifest.shards[shard].task)
             if lr is not None:
                 op.lr = checked_rate(lr, "lr")
+            if scale is not None and not op.rates:
+                op.rates.add(scale=scale)
             exchange.write(op, shard, [rows[part].ravel()], ids=local_ids)
-        await self.run([exchange for exchange, _ in ops.values()], deadline)
-
-    def _op_for(
-        self, ops: dict[str, tuple[Exchange, Op]], shard: int, kind: Op.Kind, update: UpdateId | None
-    ) -> tuple[Exchange, Op]:
-        task = self.manifest.shards[shard].task
-        if task not in ops:
-            ops[task] = self.new_op(task, kind, update)
-            ops[task][1].by_rows = True
-        return ops[task]
 
     def _split(self, ids: Array) -> tuple[Array | None, Iterator[tuple[int, slice, Array]]]:
         """The order that sorts ids by shard, if one is needed; and each shard's part of it, with local row numbers."""
@@ -92,6 +89,85 @@ class TableHandle(Handle):
         ends = np.cumsum(np.bincount(shards, minlength=count)).tolist()
         parts = map(slice, [0, *ends], ends)
         return order, ((shard, part, local_ids[part]) for shard, part in enumerate(parts) if part.stop > part.start)
+
+
+def _squared_norm_of_sums(ids: Array, rows: Array) -> float:
+    order = np.argsort(ids, kind="stable")
+    starts = np.flatnonzero(np.diff(ids[order], prepend=-1))
+    if starts.size < ids.size:
+        rows = np.add.reduceat(rows[order].astype(np.complex128 if rows.dtype.kind == "c" else np.float64), starts)
+    return squared_norm([rows.ravel()])
+
+
+class _Batch:
+    """Ops on several tables, in one exchange for each task."""
+
+    def __init__(self, kind: Op.Kind, update: UpdateId | None = None) -> None:
+        self.kind = kind
+        self._update = update
+        self._tasks: dict[str, tuple[Exchange, dict[TableHandle, Op]]] = {}
+
+    def op_for(self, table: TableHandle, task: str) -> tuple[Exchange, Op]:
+        if task not in self._tasks:
+            self._tasks[task] = Exchange(task), {}
+            if self._update:
+                self._tasks[task][0].request.update.CopyFrom(self._update)
+        exchange, ops = self._tasks[task]
+        if table not in ops:
+            ops[table] = table.add_op(exchange, self.kind)
+            ops[table].by_rows = True
+        return exchange, ops[table]
+
+    async def run(self, session: Session, deadline: Deadline) -> None:
+        try:
+            replies = await session.run([exchange for exchange, _ in self._tasks.values()], deadline)
+        except (NotFound, DataLoss) as error:
+            for table, op in {table: op for _, ops in self._tasks.values() for table, op in ops.items()}.items():
+                await table.explain(error, op.object_id, deadline)
+            raise
+        for (exchange, ops), reply in zip(self._tasks.values(), replies, strict=True):
+            for at, table in enumerate(ops):
+                if not table.absorb(exchange, reply, at):
+                    await table.reconcile(deadline)
+
+
+def _require_distinct(tables: Sequence[TableHandle]) -> None:
+    if len({table.manifest.id for table in tables}) < len(tables):
+        raise InvalidArgument("a table is named twice; join its ids into one array", "BAD_REQUEST")
+
+
+async def gather_rows(session: Session, wanted: Sequence[tuple[TableHandle, Any]], deadline: Deadline) -> list[Array]:
+    async def read() -> list[Array]:
+        batch = _Batch(Op.READ)
+        results = [table.add_gather(batch, ids) for table, ids in wanted]
+        await batch.run(session, deadline)
+        return [result() for result in results]
+
+    _require_distinct(tables := [table for table, _ in wanted])
+    return await reading(tables, read)
+
+
+async def write_rows(
+    session: Session,
+    kind: Op.Kind,
+    given: Sequence[tuple[TableHandle, Any, Any]],
+    lr: float | None,
+    deadline: Deadline,
+    update: UpdateId | None = None,
+) -> None:
+    """Applies gradients (UPDATE) or overwrites rows (ASSIGN)."""
+    _require_distinct([table for table, _, _ in given])
+    batch = _Batch(kind, update)
+    several_tasks = len(given) > 1 or any(len(table.seen) > 1 for table, _, _ in given)
+    for table, ids, data in given:
+        ids, rows = table.checked_rows(ids, data)
+        if kind == Op.UPDATE and several_tasks:
+            if not table.manifest.spec.buckets[0].rule:
+                raise InvalidArgument(f"{table.manifest} has no rule for this gradient", "NO_RULE")
+            if not table.manifest.spec.allow_nonfinite:
+                arrays.require_finite(rows.ravel(), f"the gradient for {table.manifest}")
+        table.add_write(batch, ids, rows, lr)
+    await batch.run(session, deadline)
 
 
 async def open_table(

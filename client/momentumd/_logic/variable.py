@@ -7,7 +7,7 @@ import numpy as np
 from momentumd._logic import arrays
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Exchange
-from momentumd._logic.handle import Handle, open_object, require_same
+from momentumd._logic.handle import Handle, open_object, reading, require_same
 from momentumd._logic.session import Session
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import DataLoss, InvalidArgument, NotFound
@@ -26,7 +26,7 @@ class VariableHandle(Handle):
         return self.manifest.shards[0].task
 
     async def read(self, deadline: Deadline) -> Array:
-        return await self.reading(lambda: self._read(deadline))
+        return await reading([self], lambda: self._read(deadline))
 
     async def _read(self, deadline: Deadline) -> Array:
         out = np.empty(self.shape, self.dtype)

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -125,6 +126,9 @@ class BlockingFabric:
 
     async def pause(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    def warn(self, warning: Warning) -> None:
+        warnings.warn(warning, stacklevel=2)
 
     @contextmanager
     def repeating(self, interval_s: float, make_job: Callable[[], Job[None]]) -> Iterator[None]:

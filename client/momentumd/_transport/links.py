@@ -77,6 +77,7 @@ class Linker:
         self._session = session
         self._transport = transport
         self._helpers = helpers
+        self._had_lane: set[str] = set()
 
     def link(self, member: Member, deadline: Deadline) -> Link:
         route = worker_pb2.Route(session=self._session, task=member.key)
@@ -123,12 +124,15 @@ class Linker:
                 lane.probe(deadline)
             except LaneUnusable as cause:
                 channel.call("ReportFallback", Fallback(lane=lane.name, reason=cause.reason), deadline)
+                if insists and cause.reason == Fallback.UNREACHABLE and channel.peer in self._had_lane:
+                    raise wire.unreachable(channel.peer, cause) from None
                 if insists:
                     raise FailedPrecondition(
                         f"no {lane.name} lane to {channel.peer}: {cause}; use transport='auto'", "NO_LANE"
                     ) from None
                 causes.append(f"no {lane.name} lane: {cause}")
             else:
+                self._had_lane.add(channel.peer)
                 return DirectLink(channel, lane, "; ".join(causes) or "the task is on this host", insists)
         return DirectLink(channel, None, "; ".join(causes), insists)
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from momentumd_protos.v1 import tensor_pb2 as momentumd__protos_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"momentumd_protos/v1/manifest.proto\x12\x0cmomentumd.v1\x1a momentumd_protos/v1/tensor.proto\"d\n\x08Momentum\x12\n\n\x02lr\x18\x01 \x01(\x01\x12\x10\n\x08momentum\x18\x02 \x01(\x01\x12\x10\n\x08nesterov\x18\x03 \x01(\x08\x12\x12\n\nkeras_form\x18\x04 \x01(\x08\x12\x14\n\x0cweight_decay\x18\x05 \x01(\x01\":\n\x04Rule\x12*\n\x08momentum\x18\x01 \x01(\x0b\x32\x16.momentumd.v1.MomentumH\x00\x42\x06\n\x04kind\")\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\"\x8d\x01\n\x06\x42ucket\x12%\n\x05\x64type\x18\x01 \x01(\x0e\x32\x16.momentumd.v1.DataType\x12 \n\x04rule\x18\x02 \x01(\x0b\x32\x12.momentumd.v1.Rule\x12)\n\x07tensors\x18\x03 \x03(\x0b\x32\x18.momentumd.v1.TensorSpec\x12\x0f\n\x07pattern\x18\x04 \x01(\t\"\xbb\x01\n\nObjectSpec\x12+\n\x04kind\x18\x01 \x01(\x0e\x32\x1d.momentumd.v1.ObjectSpec.Kind\x12%\n\x07\x62uckets\x18\x02 \x03(\x0b\x32\x14.momentumd.v1.Bucket\x12\x17\n\x0f\x61llow_nonfinite\x18\x03 \x01(\x08\"@\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0c\n\x08VARIABLE\x10\x01\x12\t\n\x05GROUP\x10\x02\x12\t\n\x05TABLE\x10\x03\"m\n\x05Shard\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65vice_type\x18\x02 \x01(\t\x12\x14\n\x0c\x64\x65vice_index\x18\x03 \x01(\r\x12\x0e\n\x06\x62ucket\x18\x04 \x01(\r\x12\r\n\x05start\x18\x05 \x01(\x04\x12\x0c\n\x04size\x18\x06 \x01(\x04\"\xaa\x01\n\x08Manifest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12&\n\x04spec\x18\x03 \x01(\x0b\x32\x18.momentumd.v1.ObjectSpec\x12#\n\x06shards\x18\x04 \x03(\x0b\x32\x13.momentumd.v1.Shard\x12\x11\n\tregistrar\x18\x05 \x01(\t\x12\x12\n\ncreated_ns\x18\x06 \x01(\x04\x12\x10\n\x08restored\x18\x07 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"momentumd_protos/v1/manifest.proto\x12\x0cmomentumd.v1\x1a momentumd_protos/v1/tensor.proto\"d\n\x08Momentum\x12\n\n\x02lr\x18\x01 \x01(\x01\x12\x10\n\x08momentum\x18\x02 \x01(\x01\x12\x10\n\x08nesterov\x18\x03 \x01(\x08\x12\x12\n\nkeras_form\x18\x04 \x01(\x08\x12\x14\n\x0cweight_decay\x18\x05 \x01(\x01\"m\n\x07\x41\x64\x61grad\x12\n\n\x02lr\x18\x01 \x01(\x01\x12\x10\n\x08lr_decay\x18\x02 \x01(\x01\x12\x14\n\x0cweight_decay\x18\x03 \x01(\x01\x12!\n\x19initial_accumulator_value\x18\x04 \x01(\x01\x12\x0b\n\x03\x65ps\x18\x05 \x01(\x01\"U\n\x04\x41\x64\x61m\x12\n\n\x02lr\x18\x01 \x01(\x01\x12\r\n\x05\x62\x65tas\x18\x02 \x03(\x01\x12\x0b\n\x03\x65ps\x18\x03 \x01(\x01\x12\x14\n\x0cweight_decay\x18\x04 \x01(\x01\x12\x0f\n\x07\x61msgrad\x18\x05 \x01(\x08\"\t\n\x07\x41verage\"\xfd\x01\n\x04Rule\x12*\n\x08momentum\x18\x01 \x01(\x0b\x32\x16.momentumd.v1.MomentumH\x00\x12(\n\x07\x61\x64\x61grad\x18\x02 \x01(\x0b\x32\x15.momentumd.v1.AdagradH\x00\x12\"\n\x04\x61\x64\x61m\x18\x03 \x01(\x0b\x32\x12.momentumd.v1.AdamH\x00\x12#\n\x05\x61\x64\x61mw\x18\x04 \x01(\x0b\x32\x12.momentumd.v1.AdamH\x00\x12(\n\x07\x61verage\x18\x05 \x01(\x0b\x32\x15.momentumd.v1.AverageH\x00\x12\x16\n\tclip_norm\x18\x06 \x01(\x01H\x01\x88\x01\x01\x42\x06\n\x04kindB\x0c\n\n_clip_norm\"J\n\x06Rounds\x12\x0c\n\x04size\x18\x01 \x01(\r\x12\x0e\n\x06quorum\x18\x02 \x01(\r\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\x12\x11\n\ttimeout_s\x18\x04 \x01(\x01\")\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\"\x8d\x01\n\x06\x42ucket\x12%\n\x05\x64type\x18\x01 \x01(\x0e\x32\x16.momentumd.v1.DataType\x12 \n\x04rule\x18\x02 \x01(\x0b\x32\x12.momentumd.v1.Rule\x12)\n\x07tensors\x18\x03 \x03(\x0b\x32\x18.momentumd.v1.TensorSpec\x12\x0f\n\x07pattern\x18\x04 \x01(\t\"\x8f\x02\n\nObjectSpec\x12+\n\x04kind\x18\x01 \x01(\x0e\x32\x1d.momentumd.v1.ObjectSpec.Kind\x12%\n\x07\x62uckets\x18\x02 \x03(\x0b\x32\x14.momentumd.v1.Bucket\x12\x17\n\x0f\x61llow_nonfinite\x18\x03 \x01(\x08\x12$\n\x06rounds\x18\x04 \x01(\x0b\x32\x14.momentumd.v1.Rounds\x12\x1a\n\rmax_staleness\x18\x05 \x01(\x04H\x00\x88\x01\x01\"@\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0c\n\x08VARIABLE\x10\x01\x12\t\n\x05GROUP\x10\x02\x12\t\n\x05TABLE\x10\x03\x42\x10\n\x0e_max_staleness\"m\n\x05Shard\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65vice_type\x18\x02 \x01(\t\x12\x14\n\x0c\x64\x65vice_index\x18\x03 \x01(\r\x12\x0e\n\x06\x62ucket\x18\x04 \x01(\r\x12\r\n\x05start\x18\x05 \x01(\x04\x12\x0c\n\x04size\x18\x06 \x01(\x04\"\xd4\x01\n\x08Manifest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12&\n\x04spec\x18\x03 \x01(\x0b\x32\x18.momentumd.v1.ObjectSpec\x12#\n\x06shards\x18\x04 \x03(\x0b\x32\x13.momentumd.v1.Shard\x12\x11\n\tregistrar\x18\x05 \x01(\t\x12\x12\n\ncreated_ns\x18\x06 \x01(\x04\x12\x10\n\x08restored\x18\x07 \x01(\x08\x12\x10\n\x08revision\x18\x08 \x01(\x04\x12\x16\n\x0eslots_revision\x18\t \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,18 +34,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MOMENTUM']._serialized_start=86
   _globals['_MOMENTUM']._serialized_end=186
-  _globals['_RULE']._serialized_start=188
-  _globals['_RULE']._serialized_end=246
-  _globals['_TENSORSPEC']._serialized_start=248
-  _globals['_TENSORSPEC']._serialized_end=289
-  _globals['_BUCKET']._serialized_start=292
-  _globals['_BUCKET']._serialized_end=433
-  _globals['_OBJECTSPEC']._serialized_start=436
-  _globals['_OBJECTSPEC']._serialized_end=623
-  _globals['_OBJECTSPEC_KIND']._serialized_start=559
-  _globals['_OBJECTSPEC_KIND']._serialized_end=623
-  _globals['_SHARD']._serialized_start=625
-  _globals['_SHARD']._serialized_end=734
-  _globals['_MANIFEST']._serialized_start=737
-  _globals['_MANIFEST']._serialized_end=907
+  _globals['_ADAGRAD']._serialized_start=188
+  _globals['_ADAGRAD']._serialized_end=297
+  _globals['_ADAM']._serialized_start=299
+  _globals['_ADAM']._serialized_end=384
+  _globals['_AVERAGE']._serialized_start=386
+  _globals['_AVERAGE']._serialized_end=395
+  _globals['_RULE']._serialized_start=398
+  _globals['_RULE']._serialized_end=651
+  _globals['_ROUNDS']._serialized_start=653
+  _globals['_ROUNDS']._serialized_end=727
+  _globals['_TENSORSPEC']._serialized_start=729
+  _globals['_TENSORSPEC']._serialized_end=770
+  _globals['_BUCKET']._serialized_start=773
+  _globals['_BUCKET']._serialized_end=914
+  _globals['_OBJECTSPEC']._serialized_start=917
+  _globals['_OBJECTSPEC']._serialized_end=1188
+  _globals['_OBJECTSPEC_KIND']._serialized_start=1106
+  _globals['_OBJECTSPEC_KIND']._serialized_end=1170
+  _globals['_SHARD']._serialized_start=1190
+  _globals['_SHARD']._serialized_end=1299
+  _globals['_MANIFEST']._serialized_start=1302
+  _globals['_MANIFEST']._serialized_end=1514
 # @@protoc_insertion_point(module_scope)

@@ -21,11 +21,65 @@ class Momentum(_message.Message):
     weight_decay: float
     def __init__(self, lr: _Optional[float] = ..., momentum: _Optional[float] = ..., nesterov: bool = ..., keras_form: bool = ..., weight_decay: _Optional[float] = ...) -> None: ...
 
+class Adagrad(_message.Message):
+    __slots__ = ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    LR_DECAY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    lr_decay: float
+    weight_decay: float
+    initial_accumulator_value: float
+    eps: float
+    def __init__(self, lr: _Optional[float] = ..., lr_decay: _Optional[float] = ..., weight_decay: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+
+class Adam(_message.Message):
+    __slots__ = ("lr", "betas", "eps", "weight_decay", "amsgrad")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETAS_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    AMSGRAD_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    betas: _containers.RepeatedScalarFieldContainer[float]
+    eps: float
+    weight_decay: float
+    amsgrad: bool
+    def __init__(self, lr: _Optional[float] = ..., betas: _Optional[_Iterable[float]] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., amsgrad: bool = ...) -> None: ...
+
+class Average(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Rule(_message.Message):
-    __slots__ = ("momentum",)
+    __slots__ = ("momentum", "adagrad", "adam", "adamw", "average", "clip_norm")
     MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    ADAGRAD_FIELD_NUMBER: _ClassVar[int]
+    ADAM_FIELD_NUMBER: _ClassVar[int]
+    ADAMW_FIELD_NUMBER: _ClassVar[int]
+    AVERAGE_FIELD_NUMBER: _ClassVar[int]
+    CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
     momentum: Momentum
-    def __init__(self, momentum: _Optional[_Union[Momentum, _Mapping]] = ...) -> None: ...
+    adagrad: Adagrad
+    adam: Adam
+    adamw: Adam
+    average: Average
+    clip_norm: float
+    def __init__(self, momentum: _Optional[_Union[Momentum, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[Adam, _Mapping]] = ..., average: _Optional[_Union[Average, _Mapping]] = ..., clip_norm: _Optional[float] = ...) -> None: ...
+
+class Rounds(_message.Message):
+    __slots__ = ("size", "quorum", "grace_s", "timeout_s")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    QUORUM_FIELD_NUMBER: _ClassVar[int]
+    GRACE_S_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    quorum: int
+    grace_s: float
+    timeout_s: float
+    def __init__(self, size: _Optional[int] = ..., quorum: _Optional[int] = ..., grace_s: _Optional[float] = ..., timeout_s: _Optional[float] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "shape")
@@ -48,7 +102,7 @@ class Bucket(_message.Message):
     def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., rule: _Optional[_Union[Rule, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., pattern: _Optional[str] = ...) -> None: ...
 
 class ObjectSpec(_message.Message):
-    __slots__ = ("kind", "buckets", "allow_nonfinite")
+    __slots__ = ("kind", "buckets", "allow_nonfinite", "rounds", "max_staleness")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[ObjectSpec.Kind]
@@ -62,10 +116,14 @@ class ObjectSpec(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_NONFINITE_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
     kind: ObjectSpec.Kind
     buckets: _containers.RepeatedCompositeFieldContainer[Bucket]
     allow_nonfinite: bool
-    def __init__(self, kind: _Optional[_Union[ObjectSpec.Kind, str]] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., allow_nonfinite: bool = ...) -> None: ...
+    rounds: Rounds
+    max_staleness: int
+    def __init__(self, kind: _Optional[_Union[ObjectSpec.Kind, str]] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., allow_nonfinite: bool = ..., rounds: _Optional[_Union[Rounds, _Mapping]] = ..., max_staleness: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("task", "device_type", "device_index", "bucket", "start", "size")
@@ -84,7 +142,7 @@ class Shard(_message.Message):
     def __init__(self, task: _Optional[str] = ..., device_type: _Optional[str] = ..., device_index: _Optional[int] = ..., bucket: _Optional[int] = ..., start: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("id", "name", "spec", "shards", "registrar", "created_ns", "restored")
+    __slots__ = ("id", "name", "spec", "shards", "registrar", "created_ns", "restored", "revision", "slots_revision")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +150,8 @@ class Manifest(_message.Message):
     REGISTRAR_FIELD_NUMBER: _ClassVar[int]
     CREATED_NS_FIELD_NUMBER: _ClassVar[int]
     RESTORED_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_REVISION_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     spec: ObjectSpec
@@ -99,4 +159,6 @@ class Manifest(_message.Message):
     registrar: str
     created_ns: int
     restored: bool
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., spec: _Optional[_Union[ObjectSpec, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., registrar: _Optional[str] = ..., created_ns: _Optional[int] = ..., restored: bool = ...) -> None: ...
+    revision: int
+    slots_revision: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., spec: _Optional[_Union[ObjectSpec, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., registrar: _Optional[str] = ..., created_ns: _Optional[int] = ..., restored: bool = ..., revision: _Optional[int] = ..., slots_revision: _Optional[int] = ...) -> None: ...

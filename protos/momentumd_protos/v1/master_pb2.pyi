@@ -152,7 +152,7 @@ class ApplyMomentumRequest(_message.Message):
     def __init__(self, session: _Optional[_Union[_worker_pb2.Session, _Mapping]] = ..., var: _Optional[str] = ..., accum: _Optional[str] = ..., lr: _Optional[float] = ..., grad: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., momentum: _Optional[float] = ..., use_locking: bool = ..., use_nesterov: bool = ..., indices: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., update: _Optional[_Union[_request_pb2.UpdateId, _Mapping]] = ...) -> None: ...
 
 class CreateGroupRequest(_message.Message):
-    __slots__ = ("session", "name", "initial", "rule", "device")
+    __slots__ = ("session", "name", "initial", "rule", "device", "rounds")
     class InitialEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -165,15 +165,17 @@ class CreateGroupRequest(_message.Message):
     INITIAL_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
     session: _worker_pb2.Session
     name: str
     initial: _containers.MessageMap[str, _tensor_pb2.TensorProto]
     rule: _manifest_pb2.Rule
     device: str
-    def __init__(self, session: _Optional[_Union[_worker_pb2.Session, _Mapping]] = ..., name: _Optional[str] = ..., initial: _Optional[_Mapping[str, _tensor_pb2.TensorProto]] = ..., rule: _Optional[_Union[_manifest_pb2.Rule, _Mapping]] = ..., device: _Optional[str] = ...) -> None: ...
+    rounds: _manifest_pb2.Rounds
+    def __init__(self, session: _Optional[_Union[_worker_pb2.Session, _Mapping]] = ..., name: _Optional[str] = ..., initial: _Optional[_Mapping[str, _tensor_pb2.TensorProto]] = ..., rule: _Optional[_Union[_manifest_pb2.Rule, _Mapping]] = ..., device: _Optional[str] = ..., rounds: _Optional[_Union[_manifest_pb2.Rounds, _Mapping]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("session", "name", "grads", "lr", "update")
+    __slots__ = ("session", "name", "grads", "lr", "update", "trainer_id", "base_version", "weight")
     class GradsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -186,15 +188,21 @@ class StepRequest(_message.Message):
     GRADS_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_ID_FIELD_NUMBER: _ClassVar[int]
+    BASE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
     session: _worker_pb2.Session
     name: str
     grads: _containers.MessageMap[str, _tensor_pb2.TensorProto]
     lr: float
     update: _request_pb2.UpdateId
-    def __init__(self, session: _Optional[_Union[_worker_pb2.Session, _Mapping]] = ..., name: _Optional[str] = ..., grads: _Optional[_Mapping[str, _tensor_pb2.TensorProto]] = ..., lr: _Optional[float] = ..., update: _Optional[_Union[_request_pb2.UpdateId, _Mapping]] = ...) -> None: ...
+    trainer_id: str
+    base_version: int
+    weight: float
+    def __init__(self, session: _Optional[_Union[_worker_pb2.Session, _Mapping]] = ..., name: _Optional[str] = ..., grads: _Optional[_Mapping[str, _tensor_pb2.TensorProto]] = ..., lr: _Optional[float] = ..., update: _Optional[_Union[_request_pb2.UpdateId, _Mapping]] = ..., trainer_id: _Optional[str] = ..., base_version: _Optional[int] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("values", "version")
+    __slots__ = ("values", "version", "applied")
     class ValuesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -204,9 +212,11 @@ class StepResponse(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ...) -> None: ...
     VALUES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
     values: _containers.MessageMap[str, _tensor_pb2.TensorProto]
     version: int
-    def __init__(self, values: _Optional[_Mapping[str, _tensor_pb2.TensorProto]] = ..., version: _Optional[int] = ...) -> None: ...
+    applied: bool
+    def __init__(self, values: _Optional[_Mapping[str, _tensor_pb2.TensorProto]] = ..., version: _Optional[int] = ..., applied: bool = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
     __slots__ = ("session", "name", "rows", "dim", "rule", "init", "init_scale", "seed", "device")

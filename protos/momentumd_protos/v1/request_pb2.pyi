@@ -1,4 +1,5 @@
 from momentumd_protos.v1 import manifest_pb2 as _manifest_pb2
+from momentumd_protos.v1 import rounds_pb2 as _rounds_pb2
 from momentumd_protos.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -63,7 +64,7 @@ class RawMomentum(_message.Message):
     def __init__(self, accum_id: _Optional[str] = ..., accum_seen_version: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., lr_imag: _Optional[float] = ..., momentum_imag: _Optional[float] = ..., use_nesterov: bool = ..., accum_seen_stamp: _Optional[int] = ...) -> None: ...
 
 class Op(_message.Message):
-    __slots__ = ("kind", "object_id", "seen_version", "writes", "reads", "by_rows", "lr", "newer_than", "raw", "fill", "manifest", "version", "seen_stamp")
+    __slots__ = ("kind", "object_id", "seen_version", "writes", "reads", "by_rows", "lr", "newer_than", "raw", "fill", "manifest", "version", "seen_stamp", "rates", "base_version", "round", "closes_round", "steps", "check_only")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         READ: _ClassVar[Op.Kind]
@@ -73,6 +74,9 @@ class Op(_message.Message):
         LOAD: _ClassVar[Op.Kind]
         CREATE: _ClassVar[Op.Kind]
         DROP: _ClassVar[Op.Kind]
+        CONFIGURE: _ClassVar[Op.Kind]
+        STAGE: _ClassVar[Op.Kind]
+        ROUND: _ClassVar[Op.Kind]
     READ: Op.Kind
     UPDATE: Op.Kind
     ASSIGN: Op.Kind
@@ -80,6 +84,9 @@ class Op(_message.Message):
     LOAD: Op.Kind
     CREATE: Op.Kind
     DROP: Op.Kind
+    CONFIGURE: Op.Kind
+    STAGE: Op.Kind
+    ROUND: Op.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     OBJECT_ID_FIELD_NUMBER: _ClassVar[int]
     SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +100,12 @@ class Op(_message.Message):
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SEEN_STAMP_FIELD_NUMBER: _ClassVar[int]
+    RATES_FIELD_NUMBER: _ClassVar[int]
+    BASE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    CLOSES_ROUND_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
     kind: Op.Kind
     object_id: str
     seen_version: int
@@ -106,7 +119,13 @@ class Op(_message.Message):
     manifest: _manifest_pb2.Manifest
     version: int
     seen_stamp: int
-    def __init__(self, kind: _Optional[_Union[Op.Kind, str]] = ..., object_id: _Optional[str] = ..., seen_version: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., reads: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., by_rows: bool = ..., lr: _Optional[float] = ..., newer_than: _Optional[int] = ..., raw: _Optional[_Union[RawMomentum, _Mapping]] = ..., fill: _Optional[_Union[Fill, _Mapping]] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., version: _Optional[int] = ..., seen_stamp: _Optional[int] = ...) -> None: ...
+    rates: _containers.RepeatedCompositeFieldContainer[_rounds_pb2.Rate]
+    base_version: int
+    round: _rounds_pb2.RoundOp
+    closes_round: bool
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    check_only: bool
+    def __init__(self, kind: _Optional[_Union[Op.Kind, str]] = ..., object_id: _Optional[str] = ..., seen_version: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., reads: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., by_rows: bool = ..., lr: _Optional[float] = ..., newer_than: _Optional[int] = ..., raw: _Optional[_Union[RawMomentum, _Mapping]] = ..., fill: _Optional[_Union[Fill, _Mapping]] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., version: _Optional[int] = ..., seen_stamp: _Optional[int] = ..., rates: _Optional[_Iterable[_Union[_rounds_pb2.Rate, _Mapping]]] = ..., base_version: _Optional[int] = ..., round: _Optional[_Union[_rounds_pb2.RoundOp, _Mapping]] = ..., closes_round: bool = ..., steps: _Optional[_Iterable[int]] = ..., check_only: bool = ...) -> None: ...
 
 class UpdateId(_message.Message):
     __slots__ = ("client", "number", "oldest_unfinished", "age_s")
@@ -143,11 +162,15 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[str] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("versions", "failure", "stamps")
+    __slots__ = ("versions", "failure", "stamps", "round", "revisions")
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     STAMPS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    REVISIONS_FIELD_NUMBER: _ClassVar[int]
     versions: _containers.RepeatedScalarFieldContainer[int]
     failure: Failure
     stamps: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, versions: _Optional[_Iterable[int]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., stamps: _Optional[_Iterable[int]] = ...) -> None: ...
+    round: _rounds_pb2.RoundReply
+    revisions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, versions: _Optional[_Iterable[int]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., stamps: _Optional[_Iterable[int]] = ..., round: _Optional[_Union[_rounds_pb2.RoundReply, _Mapping]] = ..., revisions: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -47,7 +47,7 @@ class SavedShard(_message.Message):
     def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class SavedObject(_message.Message):
-    __slots__ = ("manifest", "version", "stamp", "file", "file_bytes", "shards", "checksums", "chunk_bytes")
+    __slots__ = ("manifest", "version", "stamp", "file", "file_bytes", "shards", "checksums", "chunk_bytes", "steps")
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class SavedObject(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     manifest: _manifest_pb2.Manifest
     version: int
     stamp: int
@@ -64,7 +65,8 @@ class SavedObject(_message.Message):
     shards: _containers.RepeatedCompositeFieldContainer[SavedShard]
     checksums: _containers.RepeatedScalarFieldContainer[int]
     chunk_bytes: int
-    def __init__(self, manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., version: _Optional[int] = ..., stamp: _Optional[int] = ..., file: _Optional[str] = ..., file_bytes: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[SavedShard, _Mapping]]] = ..., checksums: _Optional[_Iterable[int]] = ..., chunk_bytes: _Optional[int] = ...) -> None: ...
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., version: _Optional[int] = ..., stamp: _Optional[int] = ..., file: _Optional[str] = ..., file_bytes: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[SavedShard, _Mapping]]] = ..., checksums: _Optional[_Iterable[int]] = ..., chunk_bytes: _Optional[int] = ..., steps: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SavedClient(_message.Message):
     __slots__ = ("id", "oldest_unfinished", "applied", "last_s", "unknown_before_s")

@@ -1,6 +1,7 @@
 from momentumd_protos.v1 import config_pb2 as _config_pb2
 from momentumd_protos.v1 import manifest_pb2 as _manifest_pb2
 from momentumd_protos.v1 import request_pb2 as _request_pb2
+from momentumd_protos.v1 import rounds_pb2 as _rounds_pb2
 from momentumd_protos.v1 import storage_pb2 as _storage_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -79,20 +80,22 @@ class GetTaskStatusRequest(_message.Message):
     def __init__(self, want_manifests: bool = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("id", "name", "version", "bytes", "manifest", "updated")
+    __slots__ = ("id", "name", "version", "bytes", "manifest", "updated", "round")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     UPDATED_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
     bytes: int
     manifest: _manifest_pb2.Manifest
     updated: bool
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., updated: bool = ...) -> None: ...
+    round: _rounds_pb2.RoundState
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., updated: bool = ..., round: _Optional[_Union[_rounds_pb2.RoundState, _Mapping]] = ...) -> None: ...
 
 class TaskStatus(_message.Message):
     __slots__ = ("info", "uptime_s", "holdings", "requests", "open_lanes", "fallbacks")
@@ -278,22 +281,26 @@ class NameState(_message.Message):
     def __init__(self, state: _Optional[_Union[NameState.State, str]] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., lease_s: _Optional[float] = ...) -> None: ...
 
 class Claim(_message.Message):
-    __slots__ = ("name", "id", "action")
+    __slots__ = ("name", "id", "action", "revised")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         RENEW: _ClassVar[Claim.Action]
         COMMIT: _ClassVar[Claim.Action]
         ABANDON: _ClassVar[Claim.Action]
+        REVISE: _ClassVar[Claim.Action]
     RENEW: Claim.Action
     COMMIT: Claim.Action
     ABANDON: Claim.Action
+    REVISE: Claim.Action
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     ACTION_FIELD_NUMBER: _ClassVar[int]
+    REVISED_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: str
     action: Claim.Action
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., action: _Optional[_Union[Claim.Action, str]] = ...) -> None: ...
+    revised: _manifest_pb2.Manifest
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., action: _Optional[_Union[Claim.Action, str]] = ..., revised: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ...) -> None: ...
 
 class DeleteNameRequest(_message.Message):
     __slots__ = ("name", "id")

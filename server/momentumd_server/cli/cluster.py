@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Annotated, Any
 
 from momentumd._connection import Device
+from momentumd._logic.rounds import Round
 from momentumd._transport.blocking import run_now
 from momentumd_protos.layout_codec import decode_manifest
 from momentumd_protos.sizes import format_size
@@ -51,6 +52,11 @@ def _task_report(report: pb.TaskReport) -> dict[str, Any]:
         "requests": dict(sorted(status.requests.items())),
         "open_lanes": dict(sorted(status.open_lanes.items())),
         "fallbacks": dict(sorted(status.fallbacks.items())),
+        "rounds": {
+            each.name: dataclasses.asdict(Round.from_message(each.round))
+            for each in status.holdings
+            if each.HasField("round")
+        },
     }
 
 
@@ -76,6 +82,7 @@ def status(remote: Remote, as_json: Json = False) -> None:
         print_table(
             ["task", "address", "state", "devices", "requests", "open lanes", "fallbacks"], map(_task_row, tasks)
         )
+        _print_reasons({name: Round(**state) for task in tasks for name, state in task["rounds"].items()})
         _print_reasons({task["name"]: task["error"] for task in tasks if not task["up"]})
 
 

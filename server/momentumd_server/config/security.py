@@ -79,15 +79,15 @@ class Security:
         self._complaint = complaint
 
     def _read_tokens(self) -> tuple[str | None, dict[bytes, Role]]:
-        writers, readers = (_strong_tokens(path) for path in (self.files.tokens, self.files.read_tokens))
+        writers, readers = _strong_tokens(self.files.tokens, False), _strong_tokens(self.files.read_tokens, True)
         if set(writers) & set(readers):
             raise InvalidArgument("--token-file and --read-token-file hold the same token", "BAD_CREDENTIALS")
         roles = {digest_of(each): Role.WRITER for each in writers} | {digest_of(each): Role.READER for each in readers}
         return (writers[0] if writers else None), roles
 
 
-def _strong_tokens(path: Path | None) -> list[str]:
-    tokens = read_tokens(path) if path else []
+def _strong_tokens(path: Path | None, may_be_empty: bool) -> list[str]:
+    tokens = read_tokens(path, may_be_empty) if path else []
     if any(len(token) < _TOKEN_CHARS_LEAST for token in tokens):
         raise InvalidArgument(f"a token in {path} has under {_TOKEN_CHARS_LEAST} characters", "BAD_CREDENTIALS")
     return tokens

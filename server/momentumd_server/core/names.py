@@ -25,6 +25,7 @@ class Change(NamedTuple):
     manifest: Manifest
     before: Stage
     after: Stage
+    replaced: Manifest | None = None  # Its earlier revision.
 
 
 class NameTable:
@@ -65,7 +66,7 @@ class NameTable:
     def undo(self) -> None:
         while self.changes:
             change = self.changes.pop()
-            self.put(change.manifest, change.before)
+            self.put(change.replaced or change.manifest, change.before)
 
     def claim(self, name: str, proposal: Manifest | None, now_s: float) -> tuple[Answer, Manifest | None]:
         if holder := self.ready.get(name):
@@ -100,6 +101,16 @@ class NameTable:
     def commit(self, name: str, object_id: str) -> None:
         if name not in self.ready or self.ready[name].id != object_id:
             self._move(self._claim_of(name, object_id), Stage.READY)
+
+    def revise(self, revised: Manifest) -> None:
+        current = self.ready.get(revised.name)
+        if current != revised:
+            if not current or not current.is_layout_of(revised) or revised.revision != current.revision + 1:
+                raise FailedPrecondition(
+                    f"{revised} was changed by another client meanwhile; try again", "REVISION_LOST"
+                )
+            self.put(revised, Stage.READY)
+            self.changes.append(Change(revised, Stage.READY, Stage.READY, replaced=current))
 
     def abandon(self, name: str, object_id: str) -> None:
         if name in self.claimed and self.claimed[name].id == object_id:

@@ -54,6 +54,11 @@ class CpuBackend:
     async def allocate(self, unit: int, dtype: DType, size: int, width: int, planes: int) -> Block:
         return Block(self, dtype, size, width, planes, Planes(dtype, size, planes))
 
+    async def with_new_slots(self, block: Block, planes: int) -> Block:
+        new = await self.allocate(0, block.dtype, block.size, block.width, planes)
+        await self.copy([(new.memory.planes[0], block.memory.planes[0])])
+        return new
+
     def free(self, block: Block) -> None:
         """Its memory goes with the last reference, which a running kernel may hold."""
 
@@ -101,6 +106,16 @@ class CpuBackend:
         verdicts = await self._spread([functools.partial(self._call, "all_finite", part) for part in parts])
         self._warm.add(variant)
         return all(verdicts)
+
+    async def blend(self, pairs: Sequence[tuple[Array, Array]], share: float) -> None:
+        """Makes each first array the mean of itself and the second, in which the second has that share."""
+        jobs = [
+            functools.partial(self._call, "blend", mean[at : at + count], grad[at : at + count], share)
+            for mean, grad in pairs
+            for count in [_JOB_BYTES // mean.itemsize]
+            for at in range(0, mean.size, count)
+        ]
+        await self._spread(jobs)
 
     async def merge_rows(self, ids: Array, data: Array, sum_as: DType | None) -> tuple[Array, Array]:
         variant = ("merge", data.dtype, sum_as is None)

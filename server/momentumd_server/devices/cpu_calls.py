@@ -33,9 +33,9 @@ def _seen(array: Array) -> Array:
 
 
 @functools.lru_cache(256)
-def _rule_arguments(rule: Rule, lr: float, dtype: DType) -> tuple[int, Array]:
-    number = kernels.KERAS_MOMENTUM if rule.form == "keras" else kernels.MOMENTUM
-    return number, np.array([lr, rule.momentum, rule.nesterov, rule.weight_decay], dtype)
+def _rule_arguments(rule: Rule, lr: float, step: int, scale: float, dtype: DType) -> tuple[int, Array]:
+    with np.errstate(over="ignore"):
+        return kernels.RULES.index(rule.kernel), np.array([scale, *rule.numbers(lr, step)], dtype)
 
 
 def perform(work: Work) -> None:
@@ -51,7 +51,7 @@ def _update(work: Update) -> None:
     block = work.block
     state, grad = _seen(block.memory.flat), _seen(work.data)
     parts = block.dtype.itemsize // state.itemsize
-    rule, numbers = _rule_arguments(work.rule, work.lr, state.dtype)
+    rule, numbers = _rule_arguments(work.rule, work.lr, work.step, work.scale, state.dtype)
     if work.ids is None:
         out = grad[:0] if work.out is None else _seen(work.out)
         kernels.update_dense(rule, numbers, state, block.memory.stride * parts, work.start * parts, grad, out)
@@ -85,6 +85,11 @@ def _move(work: Read | Write) -> None:
         np.copyto(target.view(np.uint8), source.view(np.uint8))
     else:
         kernels.convert(_seen(target), _seen(source))
+
+
+def blend(mean: Array, grad: Array, share: float) -> None:
+    mean = _seen(mean)
+    kernels.blend(mean, _seen(grad), np.array([share, 1 - share], mean.dtype))
 
 
 def all_finite(data: Array) -> bool:

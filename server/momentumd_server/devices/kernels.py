@@ -23,7 +23,7 @@ u32: Any = np.uint32
 u64: Any = np.uint64
 f32: Any = np.float32
 
-MOMENTUM, KERAS_MOMENTUM = range(2)
+RULES = ("momentum", "keras_momentum", "adagrad", "adam", "amsgrad", "average")  # In the order of `_apply`.
 
 # Kernels allocate nothing, so they need no reference counts, which cost an atomic operation for each row.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -130,7 +130,7 @@ def _prefetch_row(state: Array, at: Any, width: Any) -> None:
         _prefetch(state, at + i)
 
 
-# Rules. `state` holds the planes, `stride` elements apart. `k` holds the rule's numbers, in the state's dtype.
+# Rules. `state` holds the planes, `stride` elements apart. `k` is the gradient's scale, then `Rule.numbers`.
 
 
 @part
@@ -141,9 +141,9 @@ def _flushed(slot: Any, k: Array) -> Any:
 
 @part
 def _momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
-    lr, mu, nesterov, decay = k[0], k[1], k[2] != 0, k[3]
+    scale, lr, mu, nesterov, decay = k[0], k[1], k[2], k[3] != 0, k[4]
     for i in range(count):
-        w, g = state[at + i], widen(grad[start + i])
+        w, g = state[at + i], scale * widen(grad[start + i])
         g = g + decay * w if decay != 0 else g
         a = mu * state[at + stride + i] + g
         state[at + stride + i] = _flushed(a, k)
@@ -152,9 +152,9 @@ def _momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: 
 
 @part
 def _keras_momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
-    lr, mu, nesterov, decay = k[0], k[1], k[2] != 0, k[3]
+    scale, lr, mu, nesterov, decay = k[0], k[1], k[2], k[3] != 0, k[4]
     for i in range(count):
-        w, step = state[at + i], lr * widen(grad[start + i])
+        w, step = state[at + i], lr * (scale * widen(grad[start + i]))
         w = w - w * decay * lr if decay != 0 else w
         v = mu * state[at + stride + i] - step
         state[at + stride + i] = _flushed(v, k)
@@ -162,11 +162,55 @@ def _keras_momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, s
 
 
 @part
+def _adagrad(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
+    scale, lr, decay, initial, eps = k[0], k[1], k[2], k[3], k[4]
+    for i in range(count):
+        w, g = state[at + i], scale * widen(grad[start + i])
+        g = g + decay * w if decay != 0 else g
+        total = state[at + stride + i] + g * g
+        state[at + stride + i] = total
+        state[at + i] = w - lr * (g / (np.sqrt(total + initial) + eps))
+
+
+@part
+def _adam(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any, amsgrad: bool) -> None:
+    scale, rate, mix, beta, mix_squares, unbias, eps, decay, shrink = (
+        k[0],
+        k[1],
+        k[2],
+        k[3],
+        k[4],
+        k[5],
+        k[6],
+        k[7],
+        k[8],
+    )
+    first, second, third = at + stride, at + stride + stride, at + stride + stride + stride
+    for i in range(count):
+        w, g = state[at + i], scale * widen(grad[start + i])
+        g = g + decay * w if decay != 0 else g
+        m = state[first + i] + mix * (g - state[first + i])
+        v = beta * state[second + i] + mix_squares * g * g
+        state[first + i], state[second + i] = _flushed(m, k), _flushed(v, k)
+        if amsgrad:
+            v = max(v, state[third + i])
+            state[third + i] = v
+        state[at + i] = w * shrink - rate * (m / (np.sqrt(v) * unbias + eps))
+
+
+@part
 def _apply(rule: int, k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
-    if rule == MOMENTUM:
+    if rule == 0:
         _momentum(k, state, at, stride, grad, start, count)
-    elif rule == KERAS_MOMENTUM:
+    elif rule == 1:
         _keras_momentum(k, state, at, stride, grad, start, count)
+    elif rule == 2:
+        _adagrad(k, state, at, stride, grad, start, count)
+    elif rule in (3, 4):
+        _adam(k, state, at, stride, grad, start, count, rule == 4)
+    else:
+        for i in range(count):
+            state[at + i] -= widen(grad[start + i])
 
 
 @kernel
@@ -203,6 +247,15 @@ def raw_momentum(k: Array, nesterov: bool, var: Array, accum: Array, width: int,
                 step = a * lr
             accum[at + i] = narrow(a, var)
             var[at + i] = narrow(widen(var[at + i]) - widen(narrow(step, var)), var)
+
+
+@kernel
+def blend(mean: Array, grad: Array, share: Array) -> None:
+    """A running mean, unlike a sum, cannot overflow. With a share of 1, what `mean` held does not matter."""
+    new, old = share[0], share[1]
+    for i in range(u64(mean.size)):
+        g = new * widen(grad[i])
+        mean[i] = old * mean[i] + g if old != 0 else g
 
 
 # Moving values

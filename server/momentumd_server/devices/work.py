@@ -58,6 +58,8 @@ class Update:
     rule: Rule
     lr: float
     out: Array | None = None  # Gets the new values of a dense update. It has the dtype of `data`, and may be `data`.
+    step: int = 1  # This is the how-manyth update of these elements' tensors.
+    scale: float = 1.0  # Of the gradient.
 
 
 @dataclass(slots=True)
@@ -82,6 +84,9 @@ def output_of(work: Work) -> Array | None:
 class Backend(Protocol):
     async def allocate(self, unit: int, dtype: DType, size: int, width: int, planes: int) -> Block:
         """A block of zeros on the back end's physical device number `unit`."""
+
+    async def with_new_slots(self, block: Block, planes: int) -> Block:
+        """The same values with zeroed slots. The old block is gone."""
 
     def free(self, block: Block) -> None: ...
 

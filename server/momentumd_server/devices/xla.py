@@ -19,7 +19,6 @@ from typing import Any
 from momentumd_protos import dtypes
 from momentumd_protos.dtypes import BYTE, Array, DType
 from momentumd_protos.errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
-from momentumd_protos.layout_codec import encode_rule
 from momentumd_protos.regions import Region, aligned
 from momentumd_server.devices.hardware import Platform
 from momentumd_server.devices.splitting import batches, split
@@ -105,6 +104,11 @@ class XlaBackend:
             raise ResourceExhausted(f"the {self.device_type} refused {block.nbytes} bytes: {error}", "OUT_OF_MEMORY")
         return block
 
+    async def with_new_slots(self, block: Block, planes: int) -> Block:
+        if error := await self._in_thread(self._call, {"op": "slots", "block": block.memory, "planes": planes}):
+            raise self._failed(error)
+        return replace(block, planes=planes)
+
     def free(self, block: Block) -> None:
         with suppress(RuntimeError):  # The process has been ended.
             self._threads.submit(self._call, {"op": "free", "block": block.memory})
@@ -124,6 +128,10 @@ class XlaBackend:
         status = process.wait()
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(self.exited.set_result, status)
+
+    def _failed(self, error: str) -> Error:
+        self.kill()  # A failed program destroys the arrays that were donated to it.
+        return DataLoss(f"the {self.device_type} failed, and its variables are lost: {error}", "DEVICE_LOST")
 
     def _lost(self) -> Error:
         return DataLoss(
@@ -161,8 +169,7 @@ class XlaBackend:
                 if error := self._ask(connection, calls):
                     if all(type(each) is Read for batch in all_batches for each in batch):
                         raise Error(f"reading from the {self.device_type} failed: {error}", "DEVICE_FAILED")
-                    self.kill()  # A failed program destroys the arrays that were donated to it.
-                    raise DataLoss(f"the {self.device_type} failed, and its variables are lost: {error}", "DEVICE_LOST")
+                    raise self._failed(error)
                 for each, call in zip(batch, calls, strict=True):
                     if type(each) is Read:
                         each.data.view(BYTE)[:] = region.memory[call["at"] : call["at"] + each.data.nbytes]
@@ -204,7 +211,9 @@ def _staged(batch: Sequence[Work], window: Array) -> Iterator[dict[str, Any]]:
             numbers = [(number.real, number.imag) for number in (each.lr, each.momentum)]
             call |= {"op": "raw", "accum": each.accum.memory, "numbers": numbers, "nesterov": each.nesterov}
         else:
-            rule = encode_rule(each.rule)
-            assert rule
-            call |= {"op": "update", "rule": rule.SerializeToString().hex(), "lr": each.lr}
+            call |= {
+                "op": "update",
+                "rule": each.rule.kernel,
+                "numbers": [each.scale, *each.rule.numbers(each.lr, each.step)],
+            }
         yield call

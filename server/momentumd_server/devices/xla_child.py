@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,7 @@ import numpy as np
 
 from momentumd_protos import dtypes
 from momentumd_protos.dtypes import Array
-from momentumd_protos.layout_codec import decode_rule
 from momentumd_protos.regions import map_sealed
-from momentumd_protos.v1.manifest_pb2 import Rule as RuleMessage
 from momentumd_server.devices import xla_programs as programs
 
 _PART_SIZE_LEAST = 16
@@ -37,6 +35,11 @@ class DeviceBlock:
     width: int
     planes: programs.Planes
     lock: threading.Lock = field(default_factory=threading.Lock)  # The daemon may give up on a read, and go on.
+
+
+def _zeros(device: Any, dtype: Any, size: int, count: int) -> programs.Planes:
+    with jax.default_device(device):
+        return tuple(jnp.zeros(size, dtype, device=device).block_until_ready() for _ in range(count))
 
 
 def _padded_size(count: int) -> int:
@@ -90,6 +93,8 @@ class Executor:
             for call in calls:
                 if call["op"] == "allocate":
                     self._allocate(call)
+                elif call["op"] == "slots":
+                    self._renew_slots(self._blocks[call["block"]], call["planes"])
                 elif call["op"] == "free":
                     self._blocks.pop(call["block"], None)
                 else:
@@ -100,11 +105,13 @@ class Executor:
 
     def _allocate(self, call: dict[str, Any]) -> None:
         device, dtype = self._devices[call["unit"]], dtypes.from_number(call["dtype"])
-        with jax.default_device(device):
-            planes = tuple(
-                jnp.zeros(call["size"], dtype, device=device).block_until_ready() for _ in range(call["planes"])
-            )
+        planes = _zeros(device, dtype, call["size"], call["planes"])
         self._blocks[call["block"]] = DeviceBlock(device, call["size"], call["width"], planes)
+
+    def _renew_slots(self, block: DeviceBlock, planes: int) -> None:
+        with block.lock:
+            block.planes = block.planes[:1]
+            block.planes += _zeros(block.device, block.planes[0].dtype, block.size, planes - 1)
 
     def _perform(self, call: dict[str, Any], window: Array) -> None:
         data = np.frombuffer(window.data, dtypes.from_number(call["dtype"]), call["count"], call["at"])
@@ -138,10 +145,8 @@ class Executor:
             planes[call["plane"]] = programs.write(planes[call["plane"]], part, given)
             block.planes = tuple(planes)
         elif call["op"] == "update":
-            rule = cast(Any, decode_rule(RuleMessage.FromString(bytes.fromhex(call["rule"]))))
-            function, numbers, choices = programs.rule_arguments(rule, call["lr"])
-            k = np.array(numbers, np.finfo(dtype).dtype)
-            block.planes = programs.update(block.planes, part, given, k, function, choices)
+            k = np.array(call["numbers"], np.finfo(dtype).dtype)
+            block.planes = programs.update(block.planes, part, given, k, call["rule"])
         else:
             k = np.array([complex(*pair) if dtype.kind == "c" else pair[0] for pair in call["numbers"]]).astype(dtype)
             var, accum = programs.raw_momentum((block.planes[0], blocks[1].planes[0]), part, given, k, call["nesterov"])

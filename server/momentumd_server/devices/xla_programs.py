@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from momentumd_protos.rules import Rule
-
 Planes: TypeAlias = tuple[jax.Array, ...]
 
 
@@ -64,24 +62,57 @@ def _change(planes: Planes, part: Part, size: int, change: Callable[[Planes], Pl
     )
 
 
-def _momentum(planes: Planes, g: jax.Array, k: jax.Array, nesterov: bool, keras: bool, decays: bool) -> Planes:
-    (w, slot), lr, mu, decay = planes, k[0], k[1], k[2]
-    if keras:
-        w = w - w * decay * lr if decays else w
-        v = mu * slot - lr * g
-        return w + (mu * v - lr * g if nesterov else v), v
-    g = g + decay * w if decays else g
-    a = mu * slot + g
-    return w - lr * (g + mu * a if nesterov else a), a
+# Rules, by the names of their kernels. Each takes the planes, the scaled gradient, and `Rule.numbers`.
 
 
-def rule_arguments(rule: Rule, lr: float) -> tuple[Callable[..., Planes], list[float], tuple[bool, ...]]:
-    """The rule's function, its numbers, and the choices that are compiled in."""
-    return (
-        _momentum,
-        [lr, rule.momentum, rule.weight_decay],
-        (rule.nesterov, rule.form == "keras", rule.weight_decay != 0),
-    )
+def _decayed(g: jax.Array, w: jax.Array, decay: jax.Array) -> jax.Array:
+    return jnp.where(decay != 0, g + decay * w, g)
+
+
+def _momentum(planes: Planes, g: jax.Array, k: jax.Array) -> Planes:
+    (w, a), (lr, mu, nesterov, decay) = planes, k
+    g = _decayed(g, w, decay)
+    a = mu * a + g
+    return w - lr * jnp.where(nesterov != 0, g + mu * a, a), a
+
+
+def _keras_momentum(planes: Planes, g: jax.Array, k: jax.Array) -> Planes:
+    (w, v), (lr, mu, nesterov, decay) = planes, k
+    v = mu * v - lr * g
+    return _decayed(w, w, -decay * lr) + jnp.where(nesterov != 0, mu * v - lr * g, v), v
+
+
+def _adagrad(planes: Planes, g: jax.Array, k: jax.Array) -> Planes:
+    (w, total), (lr, decay, initial, eps) = planes, k
+    g = _decayed(g, w, decay)
+    total = total + g * g
+    return w - lr * (g / (jnp.sqrt(total + initial) + eps)), total
+
+
+def _adam(planes: Planes, g: jax.Array, k: jax.Array) -> Planes:
+    (w, m, v, *most), (rate, mix, beta, mix_squares, unbias, eps, decay, shrink) = planes, k
+    g = _decayed(g, w, decay)
+    m, v = m + mix * (g - m), beta * v + mix_squares * g * g
+    most = [jnp.maximum(each, v) for each in most]
+    return w * shrink - rate * (m / (jnp.sqrt(most[0] if most else v) * unbias + eps)), m, v, *most
+
+
+_RULES: dict[str, Callable[[Planes, jax.Array, jax.Array], Planes]] = {
+    "momentum": _momentum,
+    "keras_momentum": _keras_momentum,
+    "adagrad": _adagrad,
+    "adam": _adam,
+    "amsgrad": _adam,
+    "average": lambda planes, g, _: (planes[0] - g,),
+}
+
+
+def _apply(rule: str, planes: Planes, grad: jax.Array, k: jax.Array) -> Planes:
+    """A rule treats the two parts of a complex number as two real ones."""
+    if not jnp.iscomplexobj(grad):
+        return _RULES[rule](planes, k[0] * grad, k[1:])
+    real, imaginary = (_apply(rule, tuple(map(part, planes)), part(grad), k) for part in (jnp.real, jnp.imag))
+    return tuple(map(lax.complex, real, imaginary))
 
 
 @functools.partial(jax.jit, static_argnames=("size", "dtype"))
@@ -94,11 +125,10 @@ def write(plane: jax.Array, part: Part, data: jax.Array) -> jax.Array:
     return _change((plane,), part, data.size, lambda _: (data.astype(plane.dtype),))[0]
 
 
-@functools.partial(jax.jit, donate_argnames="planes", static_argnames=("rule", "choices"))
-def update(
-    planes: Planes, part: Part, grad: jax.Array, k: jax.Array, rule: Callable[..., Planes], choices: tuple[bool, ...]
-) -> Planes:
-    return _change(planes, part, grad.size, lambda old: rule(old, grad.astype(old[0].dtype), k, *choices))
+@functools.partial(jax.jit, donate_argnames="planes", static_argnames="rule")
+def update(planes: Planes, part: Part, grad: jax.Array, k: jax.Array, rule: str) -> Planes:
+    """`k` is the gradient's scale, then `Rule.numbers`."""
+    return _change(planes, part, grad.size, lambda old: _apply(rule, old, grad.astype(old[0].dtype), k))
 
 
 @functools.partial(jax.jit, donate_argnames="planes", static_argnames="nesterov")

@@ -127,6 +127,7 @@ class Capture:
             manifest=encode_manifest(holding.manifest),
             version=holding.version,
             stamp=holding.stamp,
+            steps=holding.steps.counts.tolist() if holding.manifest.spec.counts_steps else [],
             file=f"{secrets.token_hex(12)}.safetensors",
         )
         header = lay_out(holding.manifest, sorted(holding.shards), saved)

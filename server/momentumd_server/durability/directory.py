@@ -1,11 +1,12 @@
 """A task's state directory: what lies where, and who may use it."""
 
 import fcntl
+import hashlib
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from momentumd_protos.errors import FailedPrecondition, InvalidArgument, NotFound
@@ -21,8 +22,8 @@ from momentumd_protos.saved_files import (
     read_snapshot,
     sync_folder,
 )
-from momentumd_protos.v1.storage_pb2 import Snapshot
-from momentumd_server.durability.segments import segment_numbers, segment_path
+from momentumd_protos.v1.storage_pb2 import Record, Snapshot
+from momentumd_server.durability.segments import FIRST_LINE, SegmentReader, encode_record, segment_numbers, segment_path
 
 
 class StateDirectory:
@@ -89,6 +90,23 @@ class StateDirectory:
         else:
             self._released.unlink(missing_ok=True)
             sync_folder(self.root)
+
+    # The means of rounds. Each file is a journal segment of one record.
+
+    def keep_mean(self, object_id: str, record: Record, payload: Sequence[memoryview]) -> None:
+        (self.root / "rounds").mkdir(exist_ok=True)
+        publish(self._mean(object_id), FIRST_LINE + encode_record(record.SerializeToString(), payload), *payload)
+
+    def mean(self, object_id: str) -> tuple[Record, memoryview] | None:
+        path = self._mean(object_id)
+        return next(iter(SegmentReader(path, is_last=False)), None) if path.exists() else None
+
+    def drop_means(self, but_for: Iterable[str]) -> None:
+        for path in set(self.root.glob("rounds/*.mean")) - set(map(self._mean, but_for)):
+            path.unlink()
+
+    def _mean(self, object_id: str) -> Path:
+        return self.root / "rounds" / f"{hashlib.sha256(object_id.encode()).hexdigest()[:24]}.mean"
 
     # Backups
 

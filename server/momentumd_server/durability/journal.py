@@ -91,9 +91,10 @@ class Journal:
             await self._write_first()
             async with self._syncing:
                 await self._sync()  # Only the last segment may ever be torn.
-                fd = await self._in_thread(self._create, self.number + 1)
-                os.close(self._fd)
-                self._fd, self._end, self.number = fd, 0, self.number + 1
+                if self._end:  # An empty one will do as it is. Only the last may be empty.
+                    fd = await self._in_thread(self._create, self.number + 1)
+                    os.close(self._fd)
+                    self._fd, self._end, self.number = fd, 0, self.number + 1
             return at_the_cut()
         finally:
             self._writing.give_back()

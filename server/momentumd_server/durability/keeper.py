@@ -60,6 +60,7 @@ class DiskKeeper:
             journal = Journal(directory.journal, runtime.task, number, end)
             await journal.trim(directory.found.next_segment)
             directory.tidy()
+            directory.drop_means(but_for=runtime.store.holdings)
         except OSError as error:
             raise FailedPrecondition(f"cannot write to {directory.root}: {error.strerror}", "BAD_STATE_DIR") from None
         history = runtime.applier.history

@@ -3,17 +3,15 @@
 import asyncio
 import logging
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from momentumd_protos.dtypes import BYTE, Array
+from momentumd_protos.dtypes import BYTE
 from momentumd_protos.errors import DataLoss, Error, FailedPrecondition
-from momentumd_protos.frames import Cursor
 from momentumd_protos.layout_codec import decode_manifest
 from momentumd_protos.saved_files import Chunk, ObjectFile, damaged
-from momentumd_protos.v1.request_pb2 import Reply, Request
+from momentumd_protos.v1.request_pb2 import Op
 from momentumd_protos.v1.storage_pb2 import NameEntry, Record, SavedObject, Snapshot
 from momentumd_server.core.history import History
 from momentumd_server.core.names import NameTable, Stage
@@ -22,34 +20,12 @@ from momentumd_server.devices.host_memory import Planes
 from momentumd_server.devices.work import Block, Write
 from momentumd_server.durability.directory import StateDirectory
 from momentumd_server.durability.segments import SegmentReader, segment_numbers, segment_path
+from momentumd_server.runtime.replies import OwnCarrier
 from momentumd_server.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
 _READERS = 4
-
-
-class _Replay:
-    """The carrier of a journaled request."""
-
-    transport = "grpc"
-    region: Array | None = None
-    reply_bytes_max = math.inf
-
-    def __init__(self, payload: memoryview) -> None:
-        self._payload = payload
-
-    async def receive(self, parts: Sequence[memoryview]) -> None:
-        cursor = Cursor(parts)
-        cursor.write(self._payload)
-        if cursor.remaining:
-            raise DataLoss("its payload is short")
-
-    async def send(self, parts: Sequence[memoryview]) -> None:
-        """Nobody is listening."""
-
-    async def finish(self, parts: Sequence[memoryview], reply: Reply) -> None:
-        """Nobody is listening."""
 
 
 async def recover(directory: StateDirectory, runtime: Runtime, names: NameTable) -> tuple[int, int]:
@@ -116,7 +92,7 @@ async def _load_object(folder: Path, saved: SavedObject, runtime: Runtime) -> No
     file, store = ObjectFile(folder, saved), runtime.store
     file.check_header()
     devices = store.devices_for(file.manifest, [shard.index for shard in saved.shards])
-    holding = await store.create(file.manifest, devices, saved.version, Request())
+    holding = await store.create(file.manifest, devices, Op(version=saved.version, steps=saved.steps))
     holding.stamp, holding.unsaved = saved.stamp, False
     chunks = iter(file.chunks)
 
@@ -143,10 +119,10 @@ async def _replay(record: Record, payload: memoryview, runtime: Runtime, names: 
     event = record.WhichOneof("event")
     if event == "request":
         runtime.applier.replayed_s = record.time_s
-        await runtime.execute(record.request, _Replay(payload))
+        await runtime.execute(record.request, OwnCarrier(payload=payload))
     elif event == "name":
         _put_name(record.name, names)
-    elif event == "run":
+    elif event == "run" and record.run < 2**22:
         runtime.applier.history.start_run(record.run)
     else:
         raise DataLoss("it has a record of an unknown kind")

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import xxhash
 from google.protobuf.message import DecodeError
 
@@ -68,14 +69,13 @@ class SegmentReader:
         while self.end < len(view):
             head = _head_at(view, self.end)
             if head is None:
-                self._torn(not _has_head_after(contents, self.end), "a record's head is wrong")
+                self._torn(_is_unfinished(view, self.end, self.end + _HEAD_BYTES), "a record's head is wrong")
                 return
             record_bytes, payload_bytes, checksum = head
             start = self.end + _HEAD_BYTES
             stop = start + record_bytes + payload_bytes
             if stop > len(view) or xxhash.xxh3_64_intdigest(view[start:stop]) != checksum:
-                last_sector = view[(stop - 1) // _SECTOR_BYTES * _SECTOR_BYTES :]
-                self._torn(stop > len(view) or not any(last_sector), "a record's checksum is wrong")
+                self._torn(_is_unfinished(view, self.end, stop), "a record's checksum is wrong")
                 return
             try:
                 record = Record.FromString(bytes(view[start : start + record_bytes]))
@@ -97,7 +97,8 @@ class SegmentReader:
 
     def _torn(self, looks_torn: bool, cause: str) -> None:
         if not (looks_torn and self._is_last):
-            raise damaged(self._path, f"{cause}, at byte {self.end}")
+            remedy = f"; to go on without the updates from there, truncate it to {self.end} bytes" * self._is_last
+            raise damaged(self._path, f"{cause}, at byte {self.end}{remedy}")
 
 
 def _head_at(view: memoryview, at: int) -> tuple[int, int, int] | None:
@@ -109,8 +110,7 @@ def _head_at(view: memoryview, at: int) -> tuple[int, int, int] | None:
     return (record_bytes, payload_bytes, checksum) if sound else None
 
 
-def _has_head_after(contents: bytes | mmap.mmap, at: int) -> bool:
-    while (at := contents.find(_MARK, at + 1)) >= 0:
-        if _head_at(memoryview(contents), at):
-            return True
-    return False
+def _is_unfinished(view: memoryview, start: int, stop: int) -> bool:
+    """Whether the file ends before `stop`, or has only zeros from some sector before it."""
+    zeros_from = max(start, (stop - 1) // _SECTOR_BYTES * _SECTOR_BYTES)
+    return stop > len(view) or not np.frombuffer(view[zeros_from:], np.uint8).any()

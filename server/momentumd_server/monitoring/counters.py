@@ -39,6 +39,6 @@ class Counters:
     def reset(self) -> None:
         self.transports = {name: TransportCounts() for name in TRANSPORTS}
         self.updates = dict.fromkeys(Kind, 0)
-        self.repeats = 0
+        self.repeats = self.stale_gradients = self.late_gradients = self.closed_rounds = self.voided_rounds = 0
         self.open_lanes = dict.fromkeys(LANES, 0)
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # By lane and reason.

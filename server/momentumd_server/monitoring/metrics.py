@@ -71,6 +71,13 @@ class RuntimeCollector(Collector):
         yield family("requests_running", "Requests that have begun and not ended.", [], [(self._runtime.running,)])
         yield family("updates_total", "Updates applied, by the kind of object.", ["kind"], counters.updates.items())
         yield family("repeated_updates_total", "Retries that were not applied again.", [], [(counters.repeats,)])
+        for name, help_text, count in (
+            ("rounds_total", "Rounds that this task decided and closed.", counters.closed_rounds),
+            ("voided_rounds_total", "Rounds that started again because a task had restarted.", counters.voided_rounds),
+            ("late_gradients_total", "Gradients whose round had closed without them.", counters.late_gradients),
+            ("stale_gradients_total", "Gradients that were over a group's max_staleness.", counters.stale_gradients),
+        ):
+            yield family(name, help_text, [], [(count,)])
         yield family("lane_connections", "Open connections.", ["lane"], counters.open_lanes.items())
         yield family(
             "lane_fallbacks_total",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from momentumd_protos.credentials import AUTHORIZATION_KEY
 from momentumd_protos.errors import PermissionDenied, Unauthenticated
 from momentumd_protos.v1.request_pb2 import Op, Request
+from momentumd_protos.v1.rounds_pb2 import RoundOp
 from momentumd_server.config.security import Role, Security, digest_of
 
 # A reader may call these; any other method needs a writer.
@@ -50,6 +51,10 @@ def require_writer(action: str) -> None:
         raise PermissionDenied(f"a read-only token cannot {action}", "READ_ONLY")
 
 
+def _only_reads(op: Op) -> bool:
+    return op.kind == Op.READ or (op.kind == Op.ROUND and op.round.action == RoundOp.LOOK)
+
+
 def check_request(request: Request) -> None:
-    if (caller := CALLER.get()) and caller.role() is not Role.WRITER and any(op.kind != Op.READ for op in request.ops):
+    if (caller := CALLER.get()) and caller.role() is not Role.WRITER and not all(map(_only_reads, request.ops)):
         require_writer("change an object")

@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 from momentumd._logic.deadline import Deadline
@@ -11,13 +12,15 @@ from momentumd_protos.errors import Error, FailedPrecondition, InvalidArgument, 
 from momentumd_protos.saved_files import checked_backup_name
 from momentumd_protos.v1 import worker_pb2 as pb
 from momentumd_protos.v1.master_pb2 import SaveRequest
+from momentumd_protos.v1.request_pb2 import Op, Request
+from momentumd_protos.v1.rounds_pb2 import RoundOp
 from momentumd_protos.v1.storage_pb2 import NameEntry, Snapshot
 from momentumd_server.durability.journal import disk_error
 from momentumd_server.durability.keeper import DiskKeeper
 from momentumd_server.rpc.fanout import outcomes_of, results_of
 from momentumd_server.rpc.grpc_server import Handler
 from momentumd_server.rpc.peers import Peers
-from momentumd_server.rpc.sessions import Sessions
+from momentumd_server.rpc.sessions import Sessions, View
 
 _CLEAN_UP_S = 2.0
 
@@ -91,7 +94,8 @@ class ClusterBackups:
 
         try:
             # The registrar goes first, so that every object that it lists is whole when the others are saved.
-            parts = [await save(0), *await results_of(map(save, range(1, len(peers))))]
+            async with self._rounds_held(view, request, deadline):
+                parts = [await save(0), *await results_of(map(save, range(1, len(peers))))]
             _require_whole([part.snapshot for part in parts])
         except Error:
             if request.name:
@@ -101,6 +105,29 @@ class ClusterBackups:
                 )
             raise
         return pb.Done()
+
+    @asynccontextmanager
+    async def _rounds_held(self, view: View, request: SaveRequest, deadline: Deadline) -> AsyncIterator[None]:
+        """No round closes meanwhile, so all of a group's shards are saved at one version."""
+        listed = (
+            await self._peers.call(view.registrar, "ListNames", pb.ListNamesRequest(), deadline)
+            if request.name
+            else None
+        )
+        groups = [each for each in (listed.manifests if listed else ()) if each.spec.HasField("rounds")]
+
+        async def tell(action: RoundOp.Action, group: Any, by: Deadline) -> None:
+            op = Op(
+                kind=Op.ROUND, object_id=group.id, round=RoundOp(action=action, cluster_def=request.session.cluster_def)
+            )
+            frame = pb.Frame(request=Request(ops=[op], timeout_s=by.for_peer_s()))
+            await self._peers.call(view.peer(group.shards[0].task), "Execute", frame.SerializeToString(), by)
+
+        try:
+            await results_of(tell(RoundOp.HOLD, each, deadline) for each in groups)
+            yield
+        finally:
+            await outcomes_of(tell(RoundOp.RELEASE, each, Deadline(_CLEAN_UP_S)) for each in groups)
 
     async def _list(self, request: pb.BackupRequest, deadline: Deadline) -> pb.BackupParts:
         peers = list((await self._sessions.view(request.session, deadline)).peers.values())
@@ -123,8 +150,14 @@ class ClusterBackups:
 
 def _require_whole(parts: Sequence[Snapshot]) -> None:
     shards: dict[str, int] = defaultdict(int)
+    versions: dict[str, int] = {}
     for part in parts:
         for saved in part.objects:
+            if (
+                saved.manifest.spec.HasField("rounds")
+                and versions.setdefault(saved.manifest.id, saved.version) != saved.version
+            ):
+                raise Unavailable(f"a round of {saved.manifest.name!r} closed while it was saved", "BACKUP_INCOMPLETE")
             shards[saved.manifest.id] += len(saved.shards)
     for entry in parts[0].names:
         if entry.stage == NameEntry.READY and shards[entry.manifest.id] < len(entry.manifest.shards):

@@ -36,10 +36,7 @@ class UnaryCarrier:
         self.answer = b""
 
     async def receive(self, parts: Sequence[memoryview]) -> None:
-        cursor = Cursor(parts)
-        cursor.write(self._payload)
-        if cursor.remaining:
-            raise InvalidArgument("fewer bytes were sent than were declared", "BAD_PAYLOAD")
+        Cursor(parts).fill(self._payload)
 
     async def send(self, parts: Sequence[memoryview]) -> None:
         self._early += map(bytes, parts)

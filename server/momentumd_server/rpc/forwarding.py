@@ -117,6 +117,9 @@ class MasterFabric:
     async def pause(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
+    def warn(self, warning: Warning) -> None:
+        """The caller reads it from the reply."""
+
     @contextmanager
     def repeating(self, interval_s: float, make_job: Callable[[], Job[None]]) -> Iterator[None]:
         async def repeat() -> None:

@@ -5,13 +5,14 @@ from typing import Any
 
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.group_opening import open_group
+from momentumd._logic.rounds import Terms
 from momentumd._logic.session import Session, UpdateNumbers
 from momentumd._logic.table import open_table
 from momentumd._logic.variable import open_variable
 from momentumd_protos import dtypes, frames
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import InvalidArgument, ResourceExhausted
-from momentumd_protos.layout_codec import decode_rule, encode_manifest
+from momentumd_protos.layout_codec import decode_rounds, decode_rule, encode_manifest
 from momentumd_protos.sizes import format_size
 from momentumd_protos.tensor_codec import decode_tensor, encode_tensor
 from momentumd_protos.v1 import manifest_pb2
@@ -107,17 +108,30 @@ async def _sparse_apply_momentum(session: Session, request: pb.ApplyMomentumRequ
 async def _create_group(session: Session, request: pb.CreateGroupRequest, deadline: Deadline) -> manifest_pb2.Manifest:
     initial, rule = _arrays(request.initial) or None, decode_rule(request.rule)
     return encode_manifest(
-        (await open_group(session, request.name, initial, deadline, rule=rule, device=request.device)).manifest
+        (
+            await open_group(
+                session,
+                request.name,
+                initial,
+                deadline,
+                rule=rule,
+                rounds=decode_rounds(request.rounds),
+                device=request.device,
+            )
+        ).manifest
     )
 
 
 async def _step(session: Session, request: pb.StepRequest, deadline: Deadline) -> pb.StepResponse:
     group = await open_group(session, request.name, None, deadline)
     _require_small(group.layout.bucket_at[-1])
-    values = await group.step(_arrays(request.grads) or None, _lr(request), None, None, deadline, request.update)
-    return pb.StepResponse(
-        values={name: encode_tensor(value) for name, value in values.items()}, version=values.version
-    )
+    if request.grads:
+        terms = Terms(request.weight if request.HasField("weight") else 1.0, request.trainer_id, request.base_version)
+        values = await group.step(_arrays(request.grads), _lr(request), terms, None, deadline, request.update)
+    else:
+        values = await group.pull(None, None, deadline)
+    encoded = {name: encode_tensor(value) for name, value in values.items()}
+    return pb.StepResponse(values=encoded, version=values.version, applied=bool(request.grads) and group.applied)
 
 
 async def _create_table(session: Session, request: pb.CreateTableRequest, deadline: Deadline) -> manifest_pb2.Manifest:

@@ -1,6 +1,7 @@
 """The registrar's calls: it gives out names, and removes the shards of objects that have lost theirs."""
 
 import asyncio
+import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,7 +53,7 @@ class Registrar:
         if self._names.claimed:
             with suppress(Error):
                 await self._decide(lambda: self._names.expire(time.monotonic()))
-        doomed = list(self._names.doomed.values())[:100]
+        doomed = random.sample(list(self._names.doomed.values()), min(len(self._names.doomed), 100))
         await outcomes_of(self._remove(each, Deadline(_SWEEP_TIMEOUT_S)) for each in doomed)
 
     async def _claim(self, request: pb.ClaimNameRequest, deadline: Deadline) -> pb.NameState:
@@ -78,6 +79,8 @@ class Registrar:
             await self._decide(lambda: self._names.renew(claim.name, claim.id, time.monotonic()))
         elif claim.action == pb.Claim.COMMIT:
             await self._decide(lambda: self._names.commit(claim.name, claim.id))
+        elif claim.action == pb.Claim.REVISE:
+            await self._decide(lambda: self._names.revise(decode_manifest(claim.revised)))
         else:
             await self._decide(lambda: self._names.abandon(claim.name, claim.id))
             if manifest := self._names.doomed.get(claim.id):
@@ -117,7 +120,7 @@ class Registrar:
         held = [
             holding for each in await outcomes_of(calls) if not isinstance(each, Error) for holding in each.holdings
         ]
-        for holding in sorted(held, key=lambda each: -each.manifest.created_ns):
+        for holding in sorted(held, key=lambda each: (-each.manifest.created_ns, -each.manifest.revision)):
             # Only an update shows that an object's creation was finished.
             if holding.updated and holding.manifest.registrar == self._identity:
                 self._names.adopt(decode_manifest(holding.manifest))

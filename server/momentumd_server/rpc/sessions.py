@@ -11,6 +11,7 @@ from momentumd_protos.errors import InvalidArgument, NotFound, PermissionDenied
 from momentumd_protos.names import Address, DeviceSpec, TaskName
 from momentumd_protos.v1.worker_pb2 import HelloRequest, Session, TaskInfo
 from momentumd_server.config import TaskConfig
+from momentumd_server.rpc import access
 from momentumd_server.rpc.fanout import results_of
 from momentumd_server.rpc.peers import Peer, Peers
 
@@ -71,6 +72,10 @@ class Sessions:
     def own_peers(self) -> list[Peer]:
         return list(self._own_peers.values())
 
+    async def peer_in(self, session: Session, key: str, deadline: Deadline) -> Peer:
+        """A task that shares an object with this one, whatever this task's device filters hide."""
+        return (await self.view(session, deadline)).peer(key) if self._cluster_of(session) else self.peer_for_key(key)
+
     def peer_for_key(self, key: str) -> Peer:
         """For the registrar, whose manifests may come from any session."""
         if key in self._own_peers:
@@ -81,12 +86,15 @@ class Sessions:
 
     def checked_address(self, address: Address) -> Address:
         """A session must not be able to make this daemon connect wherever it likes."""
-        local = address.is_loopback and self._config.listen.is_loopback
-        if not (local or address in self._own_tasks or address.host in self._allowed or str(address) in self._allowed):
+        if address in self._own_tasks or address.host in self._allowed or str(address) in self._allowed:
+            return address
+        if not (address.is_loopback and self._config.listen.is_loopback):
             raise PermissionDenied(
                 f"{address} is not in the cluster of {self._config.task}; start it with --allow-peer {address}",
                 "PEER_NOT_ALLOWED",
             )
+        # Whatever listens there is sent this task's token.
+        access.require_writer(f"name {address}, which is not in this cluster or given with --allow-peer")
         return address
 
     def _cluster_of(self, session: Session) -> Cluster | None:

@@ -104,6 +104,7 @@ class Worker:
                 name=each.manifest.name,
                 version=each.version,
                 updated=each.stamp > 0,
+                round=self._runtime.rounds.state_of(each) if self._runtime.rounds else None,
                 manifest=encode_manifest(each.manifest) if request.want_manifests else None,
                 bytes=sum(shard.block.nbytes for shard in each.shards.values()),
             )

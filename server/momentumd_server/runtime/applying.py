@@ -4,14 +4,14 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from momentumd_protos.errors import DeadlineExceeded, FailedPrecondition, InvalidArgument
+from momentumd_protos.errors import DeadlineExceeded, FailedPrecondition, InvalidArgument, Unavailable
 from momentumd_protos.v1.request_pb2 import Reply, Request
 from momentumd_server.core.history import History
 from momentumd_server.core.retries import RetryRecord
 from momentumd_server.devices.work import Backend, Progress, Work
 from momentumd_server.monitoring.counters import Counters
 from momentumd_server.runtime import contents
-from momentumd_server.runtime.plan import CHANGING, LOAD, READ, Plan
+from momentumd_server.runtime.plan import CHANGING, LOAD, READ, UPDATE, Plan, Step
 from momentumd_server.runtime.replies import ReplyData
 from momentumd_server.runtime.store import Holding, Store, require_ready
 from momentumd_server.waiting import uninterrupted
@@ -43,7 +43,7 @@ class Applier:
                     self._raise_versions(plan, self._note(request, plan))
             if not unkept and self._host.run_if_quick(work):
                 _unlock(plan.holdings)
-                return _reply_to(plan)
+                return reply_to(plan)
         except BaseException:
             _unlock(plan.holdings)
             raise
@@ -57,7 +57,7 @@ class Applier:
                     self._raise_versions(plan, stamp)
                 if not self._host.run_if_quick(work):
                     await _run_on_backends(work, data.advance if data else None)
-                return _reply_to(plan)
+                return reply_to(plan)
             finally:
                 _unlock(plan.holdings)
 
@@ -82,9 +82,13 @@ class Applier:
 
     def _is_repeat(self, request: Request, plan: Plan) -> bool:
         """The last checks. A repeat has waited at the locks for any earlier try that was still running."""
+        revisions = 0
         for holding in plan.holdings:
+            revisions += holding.manifest.revision
             if holding.trouble:
                 holding.check_usable()
+        if plan.writes and plan.revisions != revisions:
+            raise Unavailable("the object was configured while the request waited", "RECONFIGURED")
         if not plan.writes or self.replayed_s is not None:
             return False
         if plan.changes and (client := (update := request.update).client):
@@ -96,9 +100,27 @@ class Applier:
         for step in plan.steps:
             if step.kind == LOAD and step.holding.stamp:
                 raise FailedPrecondition(f"{step.holding.manifest} is past its initial values", "ALREADY_UPDATED")
+            if step.kind == UPDATE and self._is_closed_round(step):
+                return True
             if step.kind != READ:
                 for accelerator in step.holding.accelerators:
                     require_ready(accelerator, self._store.task, step.holding.manifest)
+        return False
+
+    def _is_closed_round(self, step: Step) -> bool:
+        """Also refuses a gradient that the object's way of updating rules out."""
+        op, holding, spec = step.op, step.holding, step.holding.manifest.spec
+        if op.closes_round:
+            if op.version > 2**62:
+                raise InvalidArgument("no object can have that version", "BAD_REQUEST")
+            return holding.version >= op.version
+        if spec.rounds:
+            raise FailedPrecondition(f"{holding.manifest} now takes gradients in rounds", "WRONG_MODE")
+        if spec.max_staleness is None or not op.HasField("base_version"):
+            return False
+        if (age := holding.version - op.base_version) > spec.max_staleness:
+            self._counters.stale_gradients += 1
+            raise FailedPrecondition(f"the gradient for {holding.manifest} is {age} updates old, too many", "STALE")
         return False
 
     def _note(self, request: Request, plan: Plan) -> int:
@@ -115,17 +137,21 @@ class Applier:
                 step.holding.unsaved = True
             elif step.kind in CHANGING:
                 self._counters.updates[step.holding.manifest.spec.kind] += 1
-                step.holding.note_update(stamp)
+                step.holding.note_update(stamp, step.op.version if step.op.closes_round else 0)
+                if step.holding.manifest.spec.counts_steps and step.kind == UPDATE:
+                    contents.count_steps(step)
                 if step.accum:
                     step.accum.note_update(stamp)
 
 
-def _reply_to(plan: Plan) -> Reply:
+def reply_to(plan: Plan) -> Reply:
     reply = Reply()
     for step in plan.steps:
         for holding in (step.holding, step.accum) if step.accum else (step.holding,):
             reply.versions.append(holding.version)
             reply.stamps.append(holding.stamp)
+    if plan.revisions:
+        reply.revisions.extend(step.holding.manifest.revision for step in plan.steps)
     return reply
 
 

@@ -6,12 +6,15 @@ from itertools import accumulate
 import numpy as np
 
 from momentumd_protos import dtypes
+from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import InvalidArgument
 from momentumd_protos.layout import Kind, Manifest
 from momentumd_protos.v1.request_pb2 import Fill
 from momentumd_server.devices.cpu import CpuBackend
 from momentumd_server.devices.work import RawMomentum, Read, Update, Work, Write
-from momentumd_server.runtime.plan import RAW_MOMENTUM, UPDATE, Access, Plan, Step
+from momentumd_server.runtime.plan import RAW_MOMENTUM, STAGE, UPDATE, Access, Plan, Step
+
+_GRADIENTS = (UPDATE, STAGE)
 
 
 async def prepare(plan: Plan, host: CpuBackend) -> None:
@@ -26,7 +29,11 @@ async def prepare(plan: Plan, host: CpuBackend) -> None:
                 _check_ids(access, manifest)
             if plan.draws:
                 await _draw(step, access, host)
-            elif step.kind == UPDATE and not manifest.spec.allow_nonfinite and not await host.all_finite(access.data):
+            elif (
+                step.kind in _GRADIENTS
+                and not (manifest.spec.allow_nonfinite or step.op.closes_round)
+                and not await host.all_finite(access.data)
+            ):
                 raise InvalidArgument(
                     f"the gradient for {_first_bad_tensor(access, manifest)} holds NaN or infinity; "
                     "nothing was applied",
@@ -44,19 +51,17 @@ def work_for(plan: Plan, already_applied: bool) -> list[Work]:
     for step in plan.steps:
         if step.fused and not already_applied:
             for write, read in zip(step.writes, step.reads, strict=True):
-                with_output.append(update := _update(step, write))
-                update.out = read.data
+                with_output += _updates(step, write, read.data)
             continue
         if not already_applied:
-            silent += [_change(step, access) for access in step.writes]
+            for access in step.writes:
+                silent += _updates(step, access, None) if step.kind == UPDATE else [_change(step, access)]
         for access in step.reads:
             with_output.append(Read(access.shard.block, access.start, access.ids, access.data))
     return silent + with_output
 
 
 def _change(step: Step, access: Access) -> Work:
-    if step.kind == UPDATE:
-        return _update(step, access)
     if step.accum:
         raw = step.op.raw
         lr, momentum = complex(raw.lr, raw.lr_imag), complex(raw.momentum, raw.momentum_imag)
@@ -67,11 +72,51 @@ def _change(step: Step, access: Access) -> Work:
     return Write(access.shard.block, access.start, access.ids, access.data, access.span.plane)
 
 
-def _update(step: Step, access: Access) -> Update:
-    rule = access.shard.rule
+def _updates(step: Step, access: Access, out: Array | None) -> list[Update]:
+    op, shard, data = step.op, access.shard, access.data
+    rule, placed = shard.rule, step.holding.manifest.shards[shard.index]
     assert rule
-    lr = step.op.lr if step.op.HasField("lr") else rule.lr
-    return Update(access.shard.block, access.start, access.ids, access.data, rule, lr)
+    lr, scale = op.lr if op.HasField("lr") else rule.lr, 1.0
+    for rate in op.rates:
+        if rate.bucket == placed.bucket:
+            lr, scale = rate.lr if rate.HasField("lr") else lr, rate.scale if rate.HasField("scale") else scale
+    if not rule.counts_steps:
+        return [Update(shard.block, access.start, access.ids, data, rule, lr, out, 1, scale)]
+    if step.holding.manifest.spec.kind is Kind.TABLE:
+        return [
+            Update(
+                shard.block, access.start, access.ids, data, rule, lr, out, int(step.holding.steps.counts[0]) + 1, scale
+            )
+        ]
+    first, updates = placed.start + access.start, []
+    for start, stop, number in step.holding.steps.next_steps(placed.bucket, first, first + data.size):
+        part = slice(start - first, stop - first)
+        updates.append(
+            Update(
+                shard.block,
+                start - placed.start,
+                None,
+                data[part],
+                rule,
+                lr,
+                None if out is None else out[part],
+                number,
+                scale,
+            )
+        )
+    return updates
+
+
+def count_steps(step: Step) -> None:
+    """A table counts every push, whichever rows it names, as PyTorch's sparse optimizers do."""
+    holding = step.holding
+    if holding.manifest.spec.kind is Kind.TABLE:
+        holding.steps.counts += 1
+        return
+    placed = [(holding.manifest.shards[access.shard.index], access) for access in step.writes]
+    holding.steps.advance(
+        (at.bucket, at.start + each.start, at.start + each.start + each.data.size) for at, each in placed
+    )
 
 
 def _check_ids(access: Access, manifest: Manifest) -> None:

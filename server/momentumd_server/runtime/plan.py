@@ -19,6 +19,7 @@ from momentumd_server.runtime.store import Holding, Store, StoredShard
 
 # Reading an enum from a protobuf class is slow.
 READ, UPDATE, ASSIGN, RAW_MOMENTUM, LOAD = Op.READ, Op.UPDATE, Op.ASSIGN, Op.RAW_MOMENTUM, Op.LOAD
+STAGE = Op.STAGE
 CHANGING = frozenset({UPDATE, ASSIGN, RAW_MOMENTUM})
 
 SPANS_MAX = 200_000
@@ -59,6 +60,7 @@ class Plan:
         "payload",
         "payload_bytes",
         "reply_bytes",
+        "revisions",
         "staging_bytes",
         "steps",
         "writes",
@@ -68,11 +70,14 @@ class Plan:
         self.steps: list[Step] = []
         self.holdings: list[Holding] = []  # In the order of their locks.
         self.payload_bytes = self.reply_bytes = self.staging_bytes = 0
+        self.revisions = 0  # The sum of the objects' revisions when it was checked.
         self.changes = False  # It raises a version.
         self.writes = False  # It does that, or loads initial values.
         self.payload: Sequence[memoryview] = ()  # Its parts in order, if it is in the daemon's own memory.
         self.draws = False  # It has random values made for it, and no payload.
         for op in request.ops:
+            if self.steps and self.steps[0].kind == STAGE:
+                raise InvalidArgument("a STAGE op comes alone", "BAD_REQUEST")
             self.steps.append(self._step(op, store))
         if len(self.holdings) > 1:
             self.holdings.sort(key=lambda holding: holding.manifest.id)
@@ -98,12 +103,20 @@ class Plan:
         if len(writes) + len(reads) > SPANS_MAX:
             raise ResourceExhausted(f"an op may have {SPANS_MAX} spans", "TOO_LARGE")
         step = Step(
-            op, kind, holding, _accesses(holding, writes, by_rows, kind == LOAD), _accesses(holding, reads, by_rows)
+            op,
+            kind,
+            holding,
+            _accesses(holding, writes, by_rows, kind == LOAD or op.closes_round),
+            _accesses(holding, reads, by_rows),
         )
         if len(step.writes) > 1:
             _require_apart(step.writes)
         draws = False
         if kind == UPDATE:
+            _check_update(step)
+        elif kind == STAGE:
+            if step.reads or by_rows or self.steps:
+                raise InvalidArgument("a STAGE op comes alone, and reads nothing", "BAD_REQUEST")
             _check_update(step)
         elif kind == RAW_MOMENTUM:
             step.accum = self._holding(store, op.raw.accum_id)
@@ -115,7 +128,7 @@ class Plan:
         elif kind != ASSIGN and (kind != READ or step.writes):
             raise InvalidArgument(f"an op of kind {kind} cannot be used like this", "BAD_REQUEST")
         self.changes |= kind in CHANGING
-        self.writes |= kind != READ
+        self.writes |= kind != READ and kind != STAGE
         for access in step.writes:
             self._stage(access)
             self.payload_bytes += 0 if draws else access.nbytes
@@ -136,6 +149,7 @@ class Plan:
 
     def _holding(self, store: Store, object_id: str) -> Holding:
         self.holdings.append(holding := store.find(object_id))
+        self.revisions += holding.manifest.revision
         return holding
 
     def bind_staged(self, memory: Array) -> None:
@@ -230,6 +244,9 @@ def _require_apart(writes: list[Access]) -> None:
 def _check_update(step: Step) -> None:
     if step.op.HasField("lr"):
         checked_rate(step.op.lr, "lr")
+    for rate in step.op.rates:
+        checked_rate(rate.lr, "lr")
+        checked_rate(rate.scale, "a scale")
     for access in step.writes:
         if access.shard.rule is None:
             raise InvalidArgument(

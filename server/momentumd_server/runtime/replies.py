@@ -1,6 +1,7 @@
 """How a request's bytes come and go."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -26,6 +27,26 @@ class Carrier(Protocol):
 
     async def finish(self, parts: Sequence[memoryview], reply: Reply) -> None:
         """Sends the rest of the data, then the reply."""
+
+
+class OwnCarrier:
+    """For a request that the task makes of itself. Nobody waits for the reply."""
+
+    transport = "grpc"
+    reply_bytes_max = math.inf
+
+    def __init__(self, payload: frames.Bytes = b"", region: Array | None = None) -> None:
+        self._payload = payload
+        self.region = region
+
+    async def receive(self, parts: Sequence[memoryview]) -> None:
+        frames.Cursor(parts).fill(self._payload)
+
+    async def send(self, parts: Sequence[memoryview]) -> None:
+        pass
+
+    async def finish(self, parts: Sequence[memoryview], reply: Reply) -> None:
+        pass
 
 
 class ReplyData:

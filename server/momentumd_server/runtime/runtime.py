@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from typing import Protocol
 
+from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import (
     DataLoss,
     DeadlineExceeded,
@@ -14,20 +16,31 @@ from momentumd_protos.errors import (
 from momentumd_protos.layout import checked_name
 from momentumd_protos.layout_codec import decode_manifest
 from momentumd_protos.v1.request_pb2 import Op, Reply, Request
+from momentumd_protos.v1.rounds_pb2 import RoundOp, RoundReply, RoundState
 from momentumd_server.config.limits import Limits
 from momentumd_server.devices.inventory import Inventory
 from momentumd_server.monitoring.counters import Counters
 from momentumd_server.runtime import contents
 from momentumd_server.runtime.accelerators import Accelerators
-from momentumd_server.runtime.applying import Applier
-from momentumd_server.runtime.plan import READ, Plan, Step
+from momentumd_server.runtime.applying import Applier, reply_to
+from momentumd_server.runtime.configuring import configure
+from momentumd_server.runtime.plan import READ, STAGE, Plan, Step
 from momentumd_server.runtime.replies import Carrier, ReplyData
 from momentumd_server.runtime.staging import UNMETERED_BYTES_MAX, Staging
 from momentumd_server.runtime.store import Holding, Store, require_ready
 from momentumd_server.waiting import Signal, uninterrupted
 
 DEFAULT_TIMEOUT_S = 60.0
-_WHOLE_OBJECT = frozenset({Op.CREATE, Op.DROP})
+_WHOLE_OBJECT = frozenset({Op.CREATE, Op.DROP, Op.CONFIGURE, Op.ROUND})
+
+
+class RoundService(Protocol):
+    async def handle(self, holding: Holding, op: RoundOp, timeout_s: float) -> RoundReply: ...
+
+    def stage(self, step: Step, memory: Array) -> None:
+        """Takes over the memory that the step's gradient lies in."""
+
+    def state_of(self, holding: Holding) -> RoundState | None: ...
 
 
 class Runtime:
@@ -38,6 +51,7 @@ class Runtime:
         self.accelerators = Accelerators(self.store)
         self.staging = Staging(task, limits, inventory.host_ledger)
         self.applier = Applier(self.store, limits.clients, counters)
+        self.rounds: RoundService | None = None  # Set once this task can reach the others.
         self.running = 0
         self._host = inventory.host
         self._counters = counters
@@ -62,15 +76,15 @@ class Runtime:
         counts = self._counters.transports[carrier.transport]
         self.running += 1
         try:
-            self._refuse_if_draining()
+            self.refuse_if_draining()
             ops, timeout_s = request.ops, request.timeout_s
             timeout_s = min(timeout_s, 1e6) if timeout_s > 0 else DEFAULT_TIMEOUT_S
             if not ops:
                 raise InvalidArgument("the request has no ops", "BAD_REQUEST")
             if ops[0].kind in _WHOLE_OBJECT:
                 if len(ops) > 1 or request.payload_bytes:
-                    raise InvalidArgument("CREATE and DROP come alone, and with no payload", "BAD_REQUEST")
-                await carrier.finish([], await uninterrupted(self._create_or_drop(request)))
+                    raise InvalidArgument("an op of that kind comes alone, and with no payload", "BAD_REQUEST")
+                await carrier.finish([], await self._on_whole_object(ops[0], timeout_s))
             else:
                 plan = Plan(request, self.store, self.limits.request_bytes)
                 await self._run(request, plan, carrier, timeout_s)
@@ -90,14 +104,27 @@ class Runtime:
             self.running -= 1
             self._idle.wake()
 
-    def _refuse_if_draining(self) -> None:
+    def refuse_if_draining(self) -> None:
         if self._draining:
             raise Unavailable(f"{self.task} is stopping", "STOPPING")
 
-    async def _create_or_drop(self, request: Request) -> Reply:
-        op = request.ops[0]
+    async def _on_whole_object(self, op: Op, timeout_s: float) -> Reply:
+        if op.kind != Op.ROUND:
+            return await uninterrupted(self._change_object(op))
+        self._check_seen(holding := self.store.find(op.object_id), op.seen_version, op.seen_stamp)
+        if not self.rounds:
+            raise InvalidArgument("rounds are never journaled", "BAD_REQUEST")
+        reply = Reply(round=await self.rounds.handle(holding, op.round, timeout_s))
+        reply.MergeFrom(
+            Reply(versions=[holding.version], stamps=[holding.stamp], revisions=[holding.manifest.revision])
+        )
+        return reply
+
+    async def _change_object(self, op: Op) -> Reply:
         if op.kind == Op.DROP:
             await self.store.drop(checked_name(op.object_id, "an object's id"))
+        elif op.kind == Op.CONFIGURE:
+            await configure(self.store, decode_manifest(op.manifest), op)
         else:
             manifest = decode_manifest(op.manifest)
             devices = self.store.devices_for(manifest, [span.shard for span in op.writes])
@@ -107,7 +134,7 @@ class Runtime:
                     await self.accelerators.restart_if_crashed(accelerators)
                 for accelerator in accelerators:
                     require_ready(accelerator, self.task, manifest)
-            await self.store.create(manifest, devices, op.version, request)
+            await self.store.create(manifest, devices, op)
         if self.store.keeper:
             await self.store.keeper.sync()  # They are rare, and the registrar goes on to rely on them.
         return Reply(versions=[op.version], stamps=[0])
@@ -125,9 +152,10 @@ class Runtime:
         if keeper and keeper.is_behind:
             await keeper.catch_up(timeout_s)
         memory = data = None
+        stages = plan.steps[0].kind == STAGE
         mapped_bytes = 0
         try:
-            if region is None or plan.draws or (keeper and keeper.journals(plan)):
+            if region is None or plan.draws or stages or (keeper and keeper.journals(plan)):
                 memory = await self.staging.take(plan.staging_bytes, timeout_s)
                 plan.bind_staged(memory)
             elif plan.staging_bytes > UNMETERED_BYTES_MAX:
@@ -140,7 +168,12 @@ class Runtime:
             elif not plan.draws:
                 await self._host.copy(plan.copies_from(region))
             await contents.prepare(plan, self._host)
-            reply = await self.applier.apply(request, plan, timeout_s, data)
+            if stages and self.rounds and memory is not None:
+                self.rounds.stage(plan.steps[0], memory)
+                self.staging.detach(memory)
+                memory, reply = None, reply_to(plan)
+            else:
+                reply = await self.applier.apply(request, plan, timeout_s, data)
             if keeper and keeper.syncs_each:
                 await keeper.sync()
             await carrier.finish(data.rest() if data else [], reply)
@@ -166,7 +199,7 @@ class Runtime:
                 while holding.version <= step.op.newer_than:
                     await holding.changed.wait()
                     holding.check_usable()
-                    self._refuse_if_draining()
+                    self.refuse_if_draining()
         except TimeoutError:
             raise DeadlineExceeded(
                 f"{holding.manifest} on {self.task} is still at version {holding.version}", "NO_NEWER_VERSION"

@@ -64,6 +64,17 @@ class Staging:
             self._idle.append((time.monotonic(), memory))
             self.allowance.give_back(memory.size)
 
+    def detach(self, memory: Array) -> None:
+        """Its new owner bounds it. Were it still counted here, uploads to several tasks could wait on each other."""
+        if memory.size > UNMETERED_BYTES_MAX:
+            self.allowance.give_back(memory.size)
+
+    def recycle(self, memory: Array) -> None:
+        """Takes back what was detached."""
+        if memory.size > UNMETERED_BYTES_MAX:
+            self._idle.append((time.monotonic(), memory))
+            self.trim()
+
     def trim(self) -> None:
         """Frees buffers that have lain idle, or that no longer fit in the allowance."""
         excess_bytes = self.allowance.lent + sum(memory.size for _, memory in self._idle) - self.allowance.limit

@@ -11,6 +11,7 @@ from momentumd_protos.rules import Rule
 from momentumd_protos.v1.request_pb2 import Op, Request
 from momentumd_server.core.lifecycle import State
 from momentumd_server.core.placement import NOT_ON_TPU
+from momentumd_server.core.steps import StepCounts
 from momentumd_server.devices.inventory import Accelerator, Device, Inventory
 from momentumd_server.devices.work import Block
 from momentumd_server.runtime.keeper import Keeper
@@ -38,13 +39,14 @@ class Holding:
         self.lock = Allowance()  # Held to read or change any of the fields below, or a block's contents.
         self.shards: dict[int, StoredShard] = {}
         self.version = 0
+        self.steps = StepCounts(manifest.spec)  # Kept only if a rule counts steps.
         self.stamp = 0  # Of its last update; zero until it has had one.
         self.unsaved = True  # It differs from its file in the last snapshot.
         self.changed = Signal()
         self.trouble: Error | None = None  # Why it can no longer be used. Once set, it has no shards.
 
-    def note_update(self, stamp: int) -> None:
-        self.version += 1
+    def note_update(self, stamp: int, version: int = 0) -> None:
+        self.version = version or self.version + 1
         self.stamp = stamp
         self.unsaved = True
         self.changed.wake()
@@ -101,8 +103,10 @@ class Store:
                 raise InvalidArgument(f"{manifest} is {dtype}, which a TPU does not have: {device}", "BAD_DTYPE")
         return devices
 
-    async def create(self, manifest: Manifest, devices: dict[int, Device], version: int, request: Request) -> Holding:
+    async def create(self, manifest: Manifest, devices: dict[int, Device], op: Op) -> Holding:
         """Makes zeroed shards: all of them, or none."""
+        if op.version >= 2**62:
+            raise InvalidArgument(f"{manifest} cannot start at version {op.version}", "BAD_REQUEST")
         rival = self._by_name.get((manifest.registrar, manifest.name))
         if rival and rival.manifest.id != manifest.id:
             if rival.manifest.created_ns > manifest.created_ns:
@@ -120,13 +124,13 @@ class Store:
         for accelerator in holding.accelerators:
             if accelerator.state is not State.RELEASED or self.keeper:  # Only recovery makes shards that are parked.
                 require_ready(accelerator, self.task, manifest)
-        holding.version = version
+        holding.version, holding.steps = op.version, StepCounts(manifest.spec, op.steps)
         self.holdings[manifest.id] = self._by_name[manifest.registrar, manifest.name] = holding
         holding.lock.try_take()
         try:
             await self._allocate(holding, devices)
             if self.keeper:
-                await self.keeper.record(request, None)
+                await self.keeper.record(Request(ops=[op]), None)
         except Error as error:
             self._forget(holding, error)
             raise

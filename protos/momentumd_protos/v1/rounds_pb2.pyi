@@ -1,0 +1,122 @@
+from momentumd_protos.v1 import config_pb2 as _config_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Rate(_message.Message):
+    __slots__ = ("bucket", "lr", "scale")
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    bucket: int
+    lr: float
+    scale: float
+    def __init__(self, bucket: _Optional[int] = ..., lr: _Optional[float] = ..., scale: _Optional[float] = ...) -> None: ...
+
+class Contribution(_message.Message):
+    __slots__ = ("trainer", "ticket", "base", "weight", "rates", "names")
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    RATES_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    trainer: str
+    ticket: str
+    base: int
+    weight: float
+    rates: _containers.RepeatedCompositeFieldContainer[Rate]
+    names: bytes
+    def __init__(self, trainer: _Optional[str] = ..., ticket: _Optional[str] = ..., base: _Optional[int] = ..., weight: _Optional[float] = ..., rates: _Optional[_Iterable[_Union[Rate, _Mapping]]] = ..., names: _Optional[bytes] = ...) -> None: ...
+
+class RoundOp(_message.Message):
+    __slots__ = ("action", "contribution", "cluster_def", "attempt", "folded", "share", "version", "tickets")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        LOOK: _ClassVar[RoundOp.Action]
+        ENTER: _ClassVar[RoundOp.Action]
+        COUNT: _ClassVar[RoundOp.Action]
+        AWAIT: _ClassVar[RoundOp.Action]
+        HOLD: _ClassVar[RoundOp.Action]
+        RELEASE: _ClassVar[RoundOp.Action]
+        FOLD: _ClassVar[RoundOp.Action]
+        MEASURE: _ClassVar[RoundOp.Action]
+        PREPARE: _ClassVar[RoundOp.Action]
+        COMMIT: _ClassVar[RoundOp.Action]
+    LOOK: RoundOp.Action
+    ENTER: RoundOp.Action
+    COUNT: RoundOp.Action
+    AWAIT: RoundOp.Action
+    HOLD: RoundOp.Action
+    RELEASE: RoundOp.Action
+    FOLD: RoundOp.Action
+    MEASURE: RoundOp.Action
+    PREPARE: RoundOp.Action
+    COMMIT: RoundOp.Action
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_DEF_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    FOLDED_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    action: RoundOp.Action
+    contribution: Contribution
+    cluster_def: _config_pb2.ClusterDef
+    attempt: str
+    folded: int
+    share: float
+    version: int
+    tickets: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, action: _Optional[_Union[RoundOp.Action, str]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., cluster_def: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ..., attempt: _Optional[str] = ..., folded: _Optional[int] = ..., share: _Optional[float] = ..., version: _Optional[int] = ..., tickets: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RoundState(_message.Message):
+    __slots__ = ("version", "arrived", "missing", "size", "open_s", "trouble")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ARRIVED_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    OPEN_S_FIELD_NUMBER: _ClassVar[int]
+    TROUBLE_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    arrived: _containers.RepeatedScalarFieldContainer[str]
+    missing: _containers.RepeatedScalarFieldContainer[str]
+    size: int
+    open_s: float
+    trouble: str
+    def __init__(self, version: _Optional[int] = ..., arrived: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., open_s: _Optional[float] = ..., trouble: _Optional[str] = ...) -> None: ...
+
+class RoundReply(_message.Message):
+    __slots__ = ("verdict", "state", "lease_s", "times_late", "squared_norm")
+    class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        WAIT: _ClassVar[RoundReply.Verdict]
+        UPLOAD: _ClassVar[RoundReply.Verdict]
+        COUNTED: _ClassVar[RoundReply.Verdict]
+        APPLIED: _ClassVar[RoundReply.Verdict]
+        LATE: _ClassVar[RoundReply.Verdict]
+        VOID: _ClassVar[RoundReply.Verdict]
+        UNKNOWN: _ClassVar[RoundReply.Verdict]
+    WAIT: RoundReply.Verdict
+    UPLOAD: RoundReply.Verdict
+    COUNTED: RoundReply.Verdict
+    APPLIED: RoundReply.Verdict
+    LATE: RoundReply.Verdict
+    VOID: RoundReply.Verdict
+    UNKNOWN: RoundReply.Verdict
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    LEASE_S_FIELD_NUMBER: _ClassVar[int]
+    TIMES_LATE_FIELD_NUMBER: _ClassVar[int]
+    SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
+    verdict: RoundReply.Verdict
+    state: RoundState
+    lease_s: float
+    times_late: int
+    squared_norm: float
+    def __init__(self, verdict: _Optional[_Union[RoundReply.Verdict, str]] = ..., state: _Optional[_Union[RoundState, _Mapping]] = ..., lease_s: _Optional[float] = ..., times_late: _Optional[int] = ..., squared_norm: _Optional[float] = ...) -> None: ...

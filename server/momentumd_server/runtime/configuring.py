@@ -1,0 +1,55 @@
+"""Gives a live object other rules."""
+
+from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.layout import Manifest
+from momentumd_protos.v1.request_pb2 import Op, Request
+from momentumd_server.runtime.store import Holding, Store, require_ready
+
+
+async def configure(store: Store, revised: Manifest, op: Op) -> None:
+    """Slots are zeroed if that is asked for, or if the new rule would misread them."""
+    holding = store.find(revised.id)
+    await holding.lock.take(1, None)
+    try:
+        holding.check_usable()
+        if revised.revision > holding.manifest.revision:
+            await _configure(store, holding, revised, op)
+    finally:
+        holding.lock.give_back()
+
+
+async def _configure(store: Store, holding: Holding, revised: Manifest, op: Op) -> None:
+    old = holding.manifest
+    if not old.is_layout_of(revised):
+        raise InvalidArgument(f"only the rules and rounds of {old} can be changed", "BAD_REQUEST")
+    for accelerator in holding.accelerators:
+        require_ready(accelerator, store.task, old)
+    growth = {
+        shard: revised.shard_bytes(revised.shards[shard.index]) - shard.block.nbytes
+        for shard in holding.shards.values()
+    }
+    charged = []
+    try:
+        for shard, size_bytes in growth.items():
+            shard.device.charge(size_bytes, f"the new slots of {old}")
+            charged.append(shard)
+        if op.check_only:
+            return
+        if store.keeper:
+            await store.keeper.record(Request(ops=[op]), None)
+            await store.keeper.preserve_all(holding)
+        holding.manifest, holding.unsaved = revised, True
+        for index, (before, after) in enumerate(zip(old.spec.buckets, revised.spec.buckets, strict=True)):
+            kernels = {each.rule.kernel if each.rule else None for each in (before, after)}
+            resets = revised.slots_revision > old.revision or len(kernels) > 1
+            if resets:
+                holding.steps.reset(index)
+            for shard in [each for each in growth if revised.shards[each.index].bucket == index]:
+                if resets:
+                    shard.block = await shard.block.backend.with_new_slots(shard.block, after.planes)
+                shard.rule = after.rule
+                charged.remove(shard)
+        holding.changed.wake()
+    finally:
+        for shard in charged:
+            shard.device.refund(growth[shard])
