@@ -10,6 +10,7 @@ import psutil
 import momentumd as md
 from momentumd_protos.tensor_codec import encode_tensor
 from momentumd_protos.v1.request_pb2 import Op, Request, Span
+from momentumd_protos.v1.rounds_pb2 import RoundOp
 from momentumd_protos.v1.worker_pb2 import Frame
 from tests.fuzz.mutations import addresses_in
 from tests.support import PS_0, memfds_of, wait_until
@@ -17,6 +18,7 @@ from tests.support.arrays import MOMENTUM, ones, ramp
 from tests.support.daemons import metric, rpc
 from tests.support.lanes import span
 
+_RULES = [MOMENTUM, MOMENTUM, MOMENTUM, MOMENTUM, md.Adam(0.1), md.Adagrad(0.1), md.Average()]
 _WITNESS = ramp(50, 7)
 _SMALL = ["--memory-limit", "64MiB", "--max-request", "16MiB", "--max-in-flight", "16MiB"]
 _BRISK = ["--lease", "5", "--snapshot-interval", "20"]
@@ -55,26 +57,27 @@ class Target:
         """Replaces whatever the last cases left of the objects."""
         for backup in {part.name for part in rpc(self.address, "ListBackups").parts}:
             rpc(self.address, "DeleteBackup", name=backup)
-        for manifest in rpc(self.address, "ListNames").manifests:
-            if manifest.id != self._witness_id:
-                with suppress(md.Error):  # It may have a shard at the closed address.
-                    rpc(self.address, "Delete", timeout_s=0.3, name=manifest.name)
+        wait_until(self._delete_names, timeout_s=60)
         for holding in rpc(self.address, "GetTaskStatus").holdings:
             if holding.id != self._witness_id:
                 rpc(self.address, "Execute", request=Request(ops=[Op(kind=Op.DROP, object_id=holding.id)]))
         generation = next(self._generations)
-        self.names = {each: f"{each}-{generation}" for each in ("var", "accum", "group", "table", "free", "backup")}
+        self.names = {
+            each: f"{each}-{generation}" for each in ("var", "accum", "group", "table", "rounds", "free", "backup")
+        }
         with md.connect(self.address, transport="grpc") as client:
             for each in ("var", "accum"):
                 client.variable(self.names[each], ones((6, 4)))
-            client.parameters(self.names["group"], {"w": ones((5, 4)), "b": ones(4)}, rule=MOMENTUM)
+            tensors, rounds = {"w": ones((5, 4)), "b": ones(4)}, md.Rounds(1 + generation % 2, timeout_s=1)
+            client.parameters(self.names["group"], tensors, rule=_RULES[generation % len(_RULES)])
+            client.parameters(self.names["rounds"], tensors, rule=MOMENTUM, rounds=rounds)
             client.table(self.names["table"], 6, 4, rule=MOMENTUM)
             client.save(self.names["backup"])
         self.manifests = {
             each: rpc(self.address, "Open", name=self.names[each]).manifest
-            for each in ("var", "accum", "group", "table")
+            for each in ("var", "accum", "group", "table", "rounds")
         }
-        (part,) = rpc(self.address, "ListBackups").parts
+        (part,) = rpc(self.address, "ListBackups", name=self.names["backup"]).parts
         names, keys = list(self.names.values()), [PS_0] * 8 + [self.address, self.closed_address]
         self.known = {
             "id": [*(each.id for each in self.manifests.values()), f"new-{generation}"],
@@ -84,6 +87,14 @@ class Target:
             **dict.fromkeys(["task", "holder", "key"], keys),
         }
         self.requests = list(self._valid_requests())
+
+    def _delete_names(self):
+        """Says whether there were none. A name goes at once, but the call waits for shards at the closed address."""
+        names = [each.name for each in rpc(self.address, "ListNames").manifests if each.id != self._witness_id]
+        for name in names:
+            with suppress(md.Error):
+                rpc(self.address, "Delete", timeout_s=0.5, name=name)
+        return not names
 
     def _new_manifest(self, like):
         manifest = type(like)()
@@ -101,16 +112,33 @@ class Target:
                 spans = [span(3 if by_rows else 24)]
                 op = Op(kind=kind, object_id=manifest.id, by_rows=by_rows, reads=spans, raw=raw)
                 op.writes.extend([] if kind == Op.READ else spans)
-                if kind not in (Op.CREATE, Op.DROP):
+                if kind not in (Op.CREATE, Op.DROP, Op.CONFIGURE, Op.STAGE, Op.ROUND):
                     yield Request(ops=[op], payload_bytes=payload_bytes(Request(ops=[op])))
         yield Request(ops=[Op(kind=Op.LOAD, object_id=manifest.id, writes=[span(24)], fill={"scale": 1})])
+        contribution = {"trainer": "one", "ticket": "one", "weight": 1}
+        in_rounds = {"object_id": self.manifests["rounds"].id}
+        stage = Op(kind=Op.STAGE, writes=[span(24)], round={"contribution": contribution}, **in_rounds)
+        yield from [Request(ops=[stage], payload_bytes=96, timeout_s=0.1)] * 4
+        for action in RoundOp.Action.values():
+            move = RoundOp(action=action, contribution=contribution, attempt="one", share=1, version=1)
+            yield from [Request(ops=[Op(kind=Op.ROUND, round=move, **in_rounds)], timeout_s=0.1)] * 2
+        for manifest in self.manifests.values():
+            op = Op(kind=Op.CONFIGURE, object_id=manifest.id, manifest=manifest)
+            op.manifest.revision = 1
+            yield Request(ops=[op])
 
     def valid_message(self, dice, method):
         """Fields are filled by their names, so that a new RPC gets a likely request too."""
         if method.request is Frame:
             request = dice.pick(self.requests)
             return Frame(request=request, data=bytes(request.payload_bytes), route={"task": PS_0})
-        words = {"Variable": "var", "Step": "group", "Gather": "table", "Rows": "table", "Backup": "backup"}
+        words = {
+            "Variable": "var",
+            "Step": dice.pick(["group", "rounds"]),
+            "Gather": "table",
+            "Rows": "table",
+            "Backup": "backup",
+        }
         role = next((role for word, role in words.items() if word in method.name), None)
         name = self.names[role or dice.pick(self.names)]
         if re.match("Create|Open|Claim|Settle|Save", method.name) and not dice.one_in(4):
@@ -139,6 +167,7 @@ class Target:
             "holder": PS_0,
             "key": PS_0,
             "tasks": [PS_0],
+            "trainer_id": dice.pick("ab"),
             "backup_id": "one",
             "lane": "shm",
             "file": self.known["file"][0],

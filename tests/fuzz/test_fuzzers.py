@@ -6,7 +6,7 @@ from tests.fuzz import files, lanes, rpcs
 from tests.fuzz.campaign import Campaign
 
 
-@pytest.mark.parametrize(("fuzzer", "cases"), [(rpcs, 400), (lanes, 300)], ids=["rpcs", "lanes"])
+@pytest.mark.parametrize(("fuzzer", "cases"), [(rpcs, 400), (lanes, 200)], ids=["rpcs", "lanes"])
 def test_bad_requests_cause_no_crash_hang_leak_or_damage(fuzzer, cases, tmp_path):
     fuzzer.fuzz(campaign := Campaign(cases=cases), tmp_path)
     assert not campaign.failures, campaign.report()

@@ -16,6 +16,7 @@ import momentumd as md
 from momentumd_protos import wire
 from momentumd_protos.v1.manifest_pb2 import Manifest
 from momentumd_protos.v1.request_pb2 import Op, Request, Span
+from momentumd_protos.v1.rounds_pb2 import RoundOp
 from tests.support import refused
 from tests.support.arrays import ones
 from tests.support.daemons import Daemons, assert_bad_configuration, channel_to, cli, rpc, run
@@ -65,6 +66,16 @@ def assert_manifests_are_refused(target, address):
         rpc(target, "Delete", name="other", id="other")
 
 
+def send_round_ops(target, session):
+    """The task that decides a round finds the others by the trainer's ClusterDef."""
+    move = {"action": "ENTER", "contribution": {"trainer": "one", "ticket": "one", "weight": 1}, **session}
+    op = Op(kind=Op.ROUND, object_id=rpc(target, "Open", name="rounds").manifest.id, round=move)
+    for action in RoundOp.Action.values():
+        op.round.action = action
+        with suppress(md.Error):
+            rpc(target, "Execute", request=Request(ops=[op], timeout_s=0.1))
+
+
 def in_namespace(folder):
     with socket.socket() as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
@@ -78,9 +89,11 @@ def in_namespace(folder):
         daemons.serve(*flags, "--insecure", *allowed)
         with md.connect(target, cluster={"renamed": [target]}) as client:
             client.variable("w", ones(4))
+            client.parameters("rounds", {"w": ones(4)}, rule=md.Momentum(0.1), rounds=md.Rounds(1))
 
         assert_sessions_are_refused(target, session_of(forbidden))
         assert_manifests_are_refused(target, f"127.0.0.2:{forbidden.getsockname()[1]}")
+        send_round_ops(target, session_of(forbidden))
         for listener in (by_port, by_host):
             with suppress(md.Error):
                 rpc(target, "GetCluster", timeout_s=0.3, session=session_of(listener))

@@ -12,6 +12,7 @@ from momentumd_protos.regions import Region
 from momentumd_protos.tensor_codec import encode_tensor
 from momentumd_protos.v1 import master_pb2, worker_pb2
 from momentumd_protos.v1.request_pb2 import Op, Request
+from momentumd_protos.v1.rounds_pb2 import RoundOp
 from tests.security.callers import DOORS, LANES, Caller, read_of, task_behind
 from tests.support import PS_1, TRANSPORTS, refused
 from tests.support.arrays import SUBTRACT, assert_same, ones
@@ -30,7 +31,7 @@ FOR_WRITERS = {
     *("ShutdownTPUSystem", "InitializeTPUSystem", "ShutdownTPU", "InitializeTPU", "Stop", "StopTask"),
     *("Save", "DeleteBackup", "SaveTask", "DeleteBackupParts"),
 }
-READING_KINDS = {"READ"}
+READING_KINDS, READING_ROUND_ACTIONS = {"READ"}, {"LOOK"}
 
 RPCS = [
     method.name
@@ -89,8 +90,10 @@ def test_a_reader_can_read_and_run_no_other_kind_of_op(door, token_cluster, keys
     with Caller(token_cluster.target, keys.reader) as reader:
         group, manifest = group_behind(door, writer, name, reader)
         read = read_of(manifest.id)
-        for kind in [number for kind, number in Op.Kind.items() if kind not in READING_KINDS] + [99]:
-            op = Op(kind=kind, object_id=manifest.id, manifest=manifest, writes=[span(4)])
+        kinds = [{"kind": kind} for kind in [*Op.Kind.keys(), 99] if kind not in {*READING_KINDS, "ROUND"}]
+        actions = [action for action in [*RoundOp.Action.keys(), 99] if action not in READING_ROUND_ACTIONS]
+        for asked in [*kinds, *({"kind": "ROUND", "round": {"action": action}} for action in actions)]:
+            op = Op(**asked, object_id=manifest.id, manifest=manifest, writes=[span(4)])
             for ops in ([op], [*read.ops, op]):
                 with reader.door(door) as run:
                     assert run(read) == "OK"
@@ -141,6 +144,15 @@ def test_a_reading_client_reads_everything_and_changes_nothing(transport, token_
     assert_same(variable.read(), ones(4))
     assert_same(group.pull()["w"], ones(4))
     assert_same(table.gather([0, 1]), ones((2, 2)))
+
+
+def test_a_reader_can_look_at_a_round_but_not_join_it(token_cluster, keys, writer, connect, name):
+    writer.parameters(name, {"w": ones(4)}, rule=SUBTRACT, rounds=md.Rounds(1))
+    group = connect(token_cluster.target, token=keys.reader).parameters(name)
+    for change in (lambda: group.step({"w": ones(4)}), lambda: group.configure(rule=md.Momentum(lr=2))):
+        with refused(md.PermissionDenied, "READ_ONLY"):
+            change()
+    assert (group.round().version, list(group.round().arrived)) == (0, [])
 
 
 @pytest.mark.parametrize("lane", LANES)
