@@ -1,0 +1,24 @@
+"""Tensors as NumPy arrays and back. PyTorch cannot do that for bfloat16, so it crosses as 16-bit integers."""
+
+import numpy as np
+import torch
+
+from momentumd_protos import dtypes
+from momentumd_protos.dtypes import Array
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """It shares the tensor's memory, if that is on the host."""
+    tensor = tensor.detach().cpu().resolve_conj()
+    if tensor.dtype == torch.bfloat16:
+        array: Array = tensor.view(torch.int16).numpy().view(dtypes.bfloat16())
+    else:
+        array = tensor.numpy()
+    return array
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """It shares the array's memory."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
