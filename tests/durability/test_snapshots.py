@@ -80,7 +80,7 @@ def test_snapshot_under_dense_sparse_and_raw_updates_is_of_one_instant_and_the_j
     with ThreadPoolExecutor(len(updates)) as threads:
         writers = [threads.submit(keep_updating, name) for name in updates]
         try:
-            wait_until(lambda: all(counts.values()))
+            wait_until(lambda: all(counts.values()), 90)  # A first update may compile its kernel.
             wait_until(save_and_check, 60)
         finally:
             stopping.set()
