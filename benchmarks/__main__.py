@@ -63,6 +63,15 @@ def run_recovery(options: argparse.Namespace, results: Results) -> None:
     results["recovery"] = recovery.measure(quick=options.quick)
 
 
+def run_training(options: argparse.Namespace, results: Results) -> None:
+    from benchmarks import federated, large_table  # Imported late, so that the peers run without momentumd.
+
+    announce("training: a round of four trainers")
+    results["federated"] = federated.measure(options.quick)
+    announce("training: a large table")
+    results["large_table"] = large_table.measure(quick=options.quick)
+
+
 def run_kernel(options: argparse.Namespace, results: Results) -> None:
     from benchmarks import kernel  # Imported late, since it loads Numba.
 
@@ -75,6 +84,7 @@ SECTIONS = {
     "links": run_links,
     "scaling": run_scaling,
     "recovery": run_recovery,
+    "training": run_training,
     "kernel": run_kernel,
 }
 

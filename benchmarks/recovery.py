@@ -15,7 +15,7 @@ RULE = md.Momentum(lr=1, momentum=1)  # n gradients of 1 leave -n(n+1)/2, if the
 TIMEOUT_S = 120
 
 # The elements in a gradient, and how many of them fill the journal to where the next snapshot would trim it.
-JOURNALS = {"large updates": (GROUP_ELEMENTS, 15), "small updates": (256, 20_000)}
+JOURNALS = {"large updates": (GROUP_ELEMENTS, 15), "small updates": (256, 10_000)}
 
 
 def measure(*, quick: bool) -> dict[str, float]:

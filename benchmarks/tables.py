@@ -27,7 +27,14 @@ def figure(value: float) -> str:
 
 
 def tabulate(results: Results) -> list[Table]:
-    tables = (*_steps(results), *_footprint(results), *_links(results), *_scaling(results), _targets(results))
+    tables = (
+        *_steps(results),
+        *_footprint(results),
+        *_links(results),
+        *_scaling(results),
+        *_training(results),
+        _targets(results),
+    )
     return [table for table in tables if table.rows]
 
 
@@ -104,7 +111,11 @@ def _scaling(results: Results) -> Iterator[Table]:
         rows = [
             [count, *(_crowd_cell(crowd[count]) for crowd in crowds.values())] for count in next(iter(crowds.values()))
         ]
-        yield Table("Pushes a second (slowest client against the mean)", ["clients", *crowds], rows)
+        yield Table(
+            "Pushes a second (slowest client against the mean; CPU for a push, in the daemon + the client)",
+            ["clients", *crowds],
+            rows,
+        )
     rows = [
         [_label(name), figure(times["median_ms"]), figure(times["max_ms"])]
         for name, times in results.get("health", {}).items()
@@ -112,8 +123,17 @@ def _scaling(results: Results) -> Iterator[Table]:
     yield Table("Health checks during dense steps", ["system", "median ms", "max ms"], rows)
 
 
+def _training(results: Results) -> Iterator[Table]:
+    rows = [[system, figure(median_ms)] for system, median_ms in results.get("federated", {}).items()]
+    yield Table("A round of the dense workload, with four trainers", ["system", "median ms"], rows)
+    if table := results.get("large_table"):
+        row = [figure(table[key]) for key in ("large_ms", "tenth_ms", "client_mb")]
+        yield Table("A table of 20 million × 64", ["step, ms", "on a tenth of it, ms", "client's peak MB"], [row])
+
+
 def _crowd_cell(window: dict[str, float]) -> str:
-    return f"{window['pushes_per_s']:,.0f} ({window['slowest_share']:.0%})"
+    costs = f"{window['daemon_us']:.0f} + {window['client_us']:.0f} µs"
+    return f"{window['pushes_per_s']:,.0f} ({window['slowest_share']:.0%}; {costs})"
 
 
 def _targets(results: Results) -> Table:

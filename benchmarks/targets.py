@@ -120,4 +120,10 @@ def _scaling_targets() -> Iterator[Target]:
         yield Target(f"{transport}: slowest health check in dense steps", measure, "≤", 100, " ms")
 
 
-TARGETS = (*_step_targets(), *_daemon_targets(), *_link_targets(), *_scaling_targets())
+def _training_targets() -> Iterator[Target]:
+    yield Target("a round of four trainers against Flower's", _ratio("federated", of="flower", to="momentumd"), "≥", 5)
+    yield Target("large table: a step against a tenth's", _ratio("large_table", of="large_ms", to="tenth_ms"), "≤", 2)
+    yield Target("large table: the client's memory", _reading("large_table", "client_mb"), "<", 500, " MB")
+
+
+TARGETS = (*_step_targets(), *_daemon_targets(), *_link_targets(), *_scaling_targets(), *_training_targets())

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # A snapshot starts when the journal is this large, or as large as the state, which bounds both the disk's use and
 # the time to recover. Writers wait for it at twice the size.
 _JOURNAL_BYTES_LEAST = 512 << 20
-_BYTES_FOR_A_RECORD = 50_000  # Replaying a record, however small, takes about as long as replaying this many bytes.
+_BYTES_FOR_A_RECORD = 100_000  # Replaying a record, however small, takes about as long as replaying this many bytes.
 _TICK_S = 0.05
 _RETRY_S = 2.0
 
