@@ -42,7 +42,7 @@ class Pusher:
         self._group = self._client.parameters("crowd", WORKLOAD.initial(), rule=RULE)
 
     def push_between(self, start_s: float, end_s: float) -> tuple[int, float]:
-        """The pushes made, and their CPU seconds. The times are on the monotonic clock, which Linux shares among processes."""
+        """The pushes made, and their CPU seconds. The times are on the monotonic clock, which processes share."""
         time.sleep(max(0, start_s - time.monotonic()))
         pushes, cpu_s = 0, time.process_time()
         while time.monotonic() < end_s:
