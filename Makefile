@@ -2,6 +2,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?= --write-docs
+EXAMPLE_FLAGS ?=
 # cuda or tpu: the extra that drives this machine's accelerator.
 ACCELERATOR ?= cuda
 
@@ -10,11 +11,13 @@ PEERS := .venv-peers/bin
 PROTOC := .venv-protoc/bin
 HARDWARE := .venv-$(ACCELERATOR)/bin
 TOOLS := .venv-tools
+LME4 := build/lme4
 DEV_EXTRAS := xla,examples,test,lint
-PEER_EXTRAS := xla,torch,keras,tensorflow,ray,examples,test,bench
+PEER_EXTRAS := xla,torch,keras,tensorflow,ray,framework-examples,test,bench
 HARDWARE_EXTRAS := $(ACCELERATOR),torch,test
 
 .PHONY: help demo test test-integration test-hardware lint stubs bench clean
+.PHONY: example-diloco example-fedavgm example-recommender
 
 help: ## List the targets.
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 20
@@ -22,10 +25,20 @@ help: ## List the targets.
 demo: .venv/installed ## Train a network on two daemons with emulated TPUs.
 	$(DEV)/python examples/digits.py
 
+example-diloco: .venv-peers/installed ## Fine-tune distilgpt2 with DiLoCo.
+	$(PEERS)/python -m examples.diloco $(EXAMPLE_FLAGS)
+
+example-fedavgm: .venv-peers/installed ## Learn digits by federated averaging with server momentum.
+	$(PEERS)/python -m examples.fedavgm $(EXAMPLE_FLAGS)
+
+example-recommender: .venv-peers/installed ## Train a recommender on sharded tables.
+example-recommender: $(if $(filter --csv% --lme4%,$(EXAMPLE_FLAGS)),,$(LME4)/installed)
+	$(PEERS)/python -m examples.recommender $(EXAMPLE_FLAGS)
+
 test: .venv/installed ## Run the tests that need no framework.
 	$(DEV)/pytest --ignore tests/integration $(PYTEST_FLAGS)
 
-test-integration: .venv-peers/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
+test-integration: .venv-peers/installed .venv-flower/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
 	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(PEERS)/pytest tests/integration $(PYTEST_FLAGS)
 
 test-hardware: .venv-$(ACCELERATOR)/installed ## Run the tests and the benchmark that need a real GPU or TPU.
@@ -42,7 +55,7 @@ lint: .venv/installed .venv-protoc/installed ## Check style, types, imports and 
 stubs: .venv-protoc/installed ## Regenerate the protobuf stubs.
 	$(PROTOC)/python scripts/generate_stubs.py
 
-bench: .venv-peers/installed ## Measure momentumd beside its peers, and rewrite docs/performance.md.
+bench: .venv-peers/installed .venv-flower/installed ## Measure momentumd beside its peers, and rewrite docs/performance.md.
 	$(PEERS)/python -m benchmarks $(BENCH_FLAGS)
 
 clean: ## Remove the virtual environments.
@@ -61,6 +74,18 @@ endef
 # The peers that the published figures were measured against.
 .venv-peers/installed: pyproject.toml
 	$(call install,torch==2.13.0 'tensorflow-cpu==2.22.*' -e '.[$(PEER_EXTRAS)]')
+
+# Apart, since Flower needs an older protobuf than the other peers have.
+.venv-flower/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet flwr==1.42.0 psutil
+	touch $@
+
+# Only unpacked, so it takes neither root nor R.
+$(LME4)/installed:
+	mkdir -p $(@D)
+	cd $(@D) && apt-get download r-cran-lme4 && dpkg-deb --extract r-cran-lme4_*.deb . && rm r-cran-lme4_*.deb
+	touch $@
 
 .venv-$(ACCELERATOR)/installed: pyproject.toml
 	$(call install,-e '.[$(HARDWARE_EXTRAS)]')
