@@ -34,7 +34,7 @@ def parse(arguments: Sequence[str] | None = None) -> Namespace:
     parser.add_argument("--epochs", type=common.count, default=10, help="passes over the ratings")
     parser.add_argument("--dim", type=common.count, default=16, help="factors for each user and item")
     parser.add_argument("--batch-size", type=common.count, default=512, help="ratings in a step")
-    parser.add_argument("--lr", type=float, default=0.1, help="Adagrad's learning rate")
+    parser.add_argument("--lr", type=float, default=0.04, help="Adagrad's learning rate")
     parser.add_argument("--penalty", type=float, default=0.15, help="the weight of the factors' squared length")
     return parser.parse_args(arguments)
 
