@@ -19,7 +19,7 @@ from benchmarks.processes import CALL_TIMEOUT_S, Child, Remote, as_built
 from benchmarks.resnet import resnet50_shapes
 
 FLOWER_PYTHON = Path(__file__).parent.parent / ".venv-flower/bin/python"
-TIMED_ROUNDS, QUICK_TIMED_ROUNDS = 5, 1
+TIMED_ROUNDS, QUICK_TIMED_ROUNDS = 3, 1
 
 
 def run_momentumd(work: Work, transport: str) -> list[Outcome]:
