@@ -3,6 +3,7 @@ PYTHON ?= python3
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?= --write-docs
 EXAMPLE_FLAGS ?=
+SEED ?= 1
 # cuda or tpu: the extra that drives this machine's accelerator.
 ACCELERATOR ?= cuda
 
@@ -11,12 +12,13 @@ PEERS := .venv-peers/bin
 PROTOC := .venv-protoc/bin
 HARDWARE := .venv-$(ACCELERATOR)/bin
 TOOLS := .venv-tools
+RESILIENCE_TESTS := tests/durability tests/faults tests/fuzz tests/limits tests/security
 LME4 := build/lme4
 DEV_EXTRAS := xla,examples,test,lint
 PEER_EXTRAS := xla,torch,keras,tensorflow,ray,framework-examples,test,bench
 HARDWARE_EXTRAS := $(ACCELERATOR),torch,test
 
-.PHONY: help demo test test-integration test-hardware lint stubs bench clean
+.PHONY: help demo test test-resilience test-long test-integration test-hardware lint stubs bench clean
 .PHONY: example-diloco example-fedavgm example-recommender
 
 help: ## List the targets.
@@ -35,8 +37,17 @@ example-recommender: .venv-peers/installed ## Train a recommender on sharded tab
 example-recommender: $(if $(filter --csv% --lme4%,$(EXAMPLE_FLAGS)),,$(LME4)/installed)
 	$(PEERS)/python -m examples.recommender $(EXAMPLE_FLAGS)
 
-test: .venv/installed ## Run the tests that need no framework.
-	$(DEV)/pytest --ignore tests/integration $(PYTEST_FLAGS)
+test: .venv/installed ## Run the quick tests, which need no framework.
+	$(DEV)/pytest $(addprefix --ignore ,tests/integration $(RESILIENCE_TESTS)) $(PYTEST_FLAGS)
+
+test-resilience: .venv/installed ## Run the tests of crashes, credentials, limits and bad input.
+	$(DEV)/pytest $(RESILIENCE_TESTS) $(PYTEST_FLAGS)
+
+test-long: .venv/installed ## Run the long forms of those: 200 kills, ten-minute fuzzers, overload and a soak.
+	$(DEV)/python -m tests.faults --kills 200 --dropped-replies 1000 --seed $(SEED)
+	for target in rpcs lanes files; do $(DEV)/python -m tests.fuzz $$target --seconds 600 || exit 1; done
+	$(DEV)/python -m tests.limits overload
+	$(DEV)/python -m tests.limits soak
 
 test-integration: .venv-peers/installed .venv-flower/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
 	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(PEERS)/pytest tests/integration $(PYTEST_FLAGS)
