@@ -18,7 +18,7 @@ class Settings:
     emulation: Emulation = field(default_factory=Emulation)
     lanes: frozenset[str] = frozenset({"shm", "tcp"})
     lane_port: int = 0
-    spin_s: float = 0.001
+    spin_s: float = 0.002
     metrics_port: int | None = None
     allowed_peers: frozenset[str] = frozenset()  # Hosts, and host:port pairs.
     parent_pid: int | None = None

@@ -1,6 +1,7 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
@@ -8,6 +9,7 @@ import momentumd as md
 from tests.support import refused, wait_until
 from tests.support.arrays import SUBTRACT, ones
 from tests.support.daemons import has_ended, xla_children
+from tests.support.lanes import RawLane, dense_update, object_id
 
 OWNER = """
 import sys
@@ -50,3 +52,18 @@ def test_local_cluster_that_cannot_start_says_why():
 def test_local_cluster_refuses_senseless_options(options):
     with refused(md.InvalidArgument):
         md.LocalCluster(**options)
+
+
+def test_an_update_that_is_being_uploaded_is_finished_before_the_daemon_exits(daemons, connect, name):
+    daemon = daemons.standalone()
+    connect(daemon.address).parameters(name, {"w": np.zeros(4, "float32")}, rule=md.Momentum(1))
+    request = dense_update(object_id(daemon.address, name), 4)
+    with RawLane.opened(daemon.address) as uploading, RawLane.opened(daemon.address) as idle:
+        uploading.send(request, bytes(8))
+        idle.send(request, bytes(16))
+        assert list(idle.reply().versions) == [1]  # So the daemon has seen the other request too.
+        daemon.popen.terminate()
+        wait_until(lambda: "stopping" in daemon.log())
+        uploading.socket.sendall(bytes(8))
+        assert list(uploading.reply().versions) == [2]
+    assert daemon.exit_code() == 0

@@ -146,9 +146,7 @@ def test_ip_address_survives_printing(ip, port):
 
 
 @quick
-@given(
-    st.lists(st.sampled_from(["/", ":", "job:", "task:", "gpu", "[", "]", "1", "\n"]) | st.text(max_size=2))
-)
+@given(st.lists(st.sampled_from(["/", ":", "job:", "task:", "gpu", "[", "]", "1", "\n"]) | st.text(max_size=2)))
 @pytest.mark.parametrize("kind", [TaskName, DeviceSpec, Address])
 def test_any_text_parses_or_gets_a_one_line_error(kind, pieces):
     try:

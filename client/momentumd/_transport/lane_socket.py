@@ -32,7 +32,7 @@ class LaneSocket:
         self._socket = connected
         self._unread = b""
         self._spin_s = spin_s if CORES > 1 else 0
-        self._last_wait_s = 0.0
+        self._spins = False  # The last exchange was short, so this one is likely to be.
         self._readable, self._writable = select.poll(), select.poll()
         self._readable.register(connected, select.POLLIN)
         self._writable.register(connected, select.POLLIN | select.POLLOUT)  # Input now is an early refusal.
@@ -53,27 +53,16 @@ class LaneSocket:
         return self._read_reply(None, deadline)
 
     def exchange(self, request: bytes, payload: Sequence[memoryview], data: Cursor | None, deadline: Deadline) -> Reply:
+        started_s = monotonic()
         head = LANE_PREFIX.pack(frames.LANE_REQUEST, len(request)) + request
         if payload or len(head) > _READ_AHEAD_BYTES:
             self._send(Cursor([memoryview(head), *payload]), deadline)
         elif (sent := self._socket.send(head)) < len(head):
             self._send(Cursor([memoryview(head)[sent:]]), deadline)
-        self._await_reply(deadline)
-        return self._read_reply(data, deadline)
-
-    def _await_reply(self, deadline: Deadline) -> None:
-        """Polls first if the last reply came soon: waking a sleeping core takes as long as a small request."""
-        sent_s = monotonic()
-        arrived = None
-        if self._last_wait_s < self._spin_s and _SPINNING.acquire(blocking=False):
-            try:
-                while not (arrived := self._readable.poll(0)) and monotonic() - sent_s < self._spin_s:
-                    os.sched_yield()
-            finally:
-                _SPINNING.release()
-        if not arrived:
-            self._wait(self._readable, deadline)
-        self._last_wait_s = monotonic() - sent_s
+        self._wait(self._readable, deadline)
+        reply = self._read_reply(data, deadline)
+        self._spins = monotonic() - started_s < self._spin_s
+        return reply
 
     def _send(self, cursor: Cursor, deadline: Deadline) -> None:
         while True:
@@ -129,6 +118,16 @@ class LaneSocket:
             deadline.extend()
 
     def _wait(self, poll: "select.poll", deadline: Deadline) -> int:
+        if self._spins and _SPINNING.acquire(blocking=False):  # Waking a sleeping core takes as long as a small step.
+            try:
+                until_s = monotonic() + self._spin_s
+                while monotonic() < until_s:
+                    if events := poll.poll(0):
+                        return events[0][1]
+                    os.sched_yield()
+            finally:
+                _SPINNING.release()
+            self._spins = False
         while remaining_s := deadline.remaining_s():  # Another task's progress may have moved the deadline.
             if events := poll.poll(remaining_s * 1000):
                 return events[0][1]

@@ -6,13 +6,14 @@ a mask, or a list of rows padded with one that does not exist. Planes are donate
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 Planes: TypeAlias = tuple[jax.Array, ...]
+Step: TypeAlias = Callable[[Any, Planes, jax.Array, jax.Array], Planes]  # A compiled-in choice, planes, grad, numbers.
 
 
 class Window(NamedTuple):
@@ -39,27 +40,35 @@ def _take(plane: jax.Array, part: Part, size: int) -> jax.Array:
     return plane
 
 
-def _change(planes: Planes, part: Part, size: int, change: Callable[[Planes], Planes]) -> Planes:
-    old = tuple(_take(plane, part, size) for plane in planes)
-    new = change(old)
-    if part is None:
-        return new
+@functools.partial(jax.jit, donate_argnames="plane")
+def write(plane: jax.Array, part: Window | Rows, data: jax.Array) -> jax.Array:
+    data = data.astype(plane.dtype)
     if isinstance(part, Window):
-        at = jnp.arange(size)
-        new = tuple(jnp.where((at >= part.low) & (at < part.high), *pair) for pair in zip(new, old, strict=True))
-    # Without this, XLA reads the old planes while writing the new ones, and so has to copy them whole.
-    new = lax.optimization_barrier(new)  # type: ignore[no-untyped-call]
-    pairs = zip(planes, new, strict=True)
-    if isinstance(part, Window):
-        return tuple(lax.dynamic_update_slice(plane, values, (part.base,)) for plane, values in pairs)
+        at = jnp.arange(data.size)
+        data = jnp.where((at >= part.low) & (at < part.high), data, _take(plane, part, data.size))
+        return lax.dynamic_update_slice(plane, data, (part.base,))
     numbers = lax.ScatterDimensionNumbers(
         update_window_dims=(1,), inserted_window_dims=(), scatter_dims_to_operand_dims=(0,)
     )
-    rows = part.starts.size
-    return tuple(
-        lax.scatter(plane, part.starts[:, None], values.reshape(rows, -1), numbers, mode="drop")
-        for plane, values in pairs
-    )
+    return lax.scatter(plane, part.starts[:, None], data.reshape(part.starts.size, -1), numbers, mode="drop")
+
+
+@functools.partial(jax.jit, donate_argnames="planes", static_argnames=("step", "choice"))
+def _step_whole(planes: Planes, grad: jax.Array, k: jax.Array, step: Step, choice: Any) -> Planes:
+    return step(choice, planes, grad.astype(planes[0].dtype), k)
+
+
+@functools.partial(jax.jit, static_argnames=("step", "choice"))
+def _step_part(planes: Planes, part: Part, grad: jax.Array, k: jax.Array, step: Step, choice: Any) -> Planes:
+    return step(choice, tuple(_take(plane, part, grad.size) for plane in planes), grad.astype(planes[0].dtype), k)
+
+
+def _change(planes: Planes, part: Part, grad: jax.Array, k: jax.Array, step: Step, choice: Any) -> Planes:
+    if part is None:
+        return cast(Planes, _step_whole(planes, grad, k, step, choice))
+    # In one program, each plane would be read while another is written, and XLA would copy them whole.
+    changed = _step_part(planes, part, grad, k, step, choice)
+    return tuple(write(plane, part, data) for plane, data in zip(planes, changed, strict=True))
 
 
 # Rules, by the names of their kernels. Each takes the planes, the scaled gradient, and `Rule.numbers`.
@@ -120,22 +129,16 @@ def read(plane: jax.Array, part: Part, size: int, dtype: Any) -> jax.Array:
     return _take(plane, part, size).astype(dtype)
 
 
-@functools.partial(jax.jit, donate_argnames="plane")
-def write(plane: jax.Array, part: Part, data: jax.Array) -> jax.Array:
-    return _change((plane,), part, data.size, lambda _: (data.astype(plane.dtype),))[0]
+def _raw_momentum(nesterov: bool, planes: Planes, grad: jax.Array, k: jax.Array) -> Planes:
+    (var, accum), (lr, mu) = planes, k
+    accum = accum * mu + grad
+    return var - (grad * lr + accum * mu * lr if nesterov else accum * lr), accum
 
 
-@functools.partial(jax.jit, donate_argnames="planes", static_argnames="rule")
-def update(planes: Planes, part: Part, grad: jax.Array, k: jax.Array, rule: str) -> Planes:
+def update(planes: Planes, part: Part, grad: jax.Array, k: Any, rule: str) -> Planes:
     """`k` is the gradient's scale, then `Rule.numbers`."""
-    return _change(planes, part, grad.size, lambda old: _apply(rule, old, grad.astype(old[0].dtype), k))
+    return _change(planes, part, grad, k, _apply, rule)
 
 
-@functools.partial(jax.jit, donate_argnames="planes", static_argnames="nesterov")
-def raw_momentum(planes: Planes, part: Part, grad: jax.Array, k: jax.Array, nesterov: bool) -> Planes:
-    def step(old: Planes) -> Planes:
-        (var, accum), lr, mu = old, k[0], k[1]
-        accum = accum * mu + grad
-        return var - (grad * lr + accum * mu * lr if nesterov else accum * lr), accum
-
-    return _change(planes, part, grad.size, step)
+def raw_momentum(planes: Planes, part: Part, grad: jax.Array, k: Any, nesterov: bool) -> Planes:
+    return _change(planes, part, grad, k, _raw_momentum, nesterov)

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 TellAll: TypeAlias = Callable[[RoundOp, ClusterDef], Awaitable[list[Reply]]]
 
 _RETRY_S = 0.2
+_RETRY_S_MAX = 3.0
 _LOOK_S = 5.0  # How long a look waits for a round that is closing.
 
 
@@ -150,6 +151,7 @@ class Decider:
         return RoundReply()
 
     async def _drive(self) -> None:
+        pause_s = _RETRY_S / 2
         while not self._holding.trouble and (rounds := self._holding.manifest.spec.rounds):
             closes_at_s = max(self._round.closes_at_s(rounds), self._held_until_s)
             if self._aligned and time.monotonic() < closes_at_s:
@@ -160,14 +162,14 @@ class Decider:
                     if self._aligned and self._is_due():
                         await self._close()
                     await self._align()
-                self._trouble = ""
+                self._trouble, pause_s = "", _RETRY_S / 2
                 self._holding.changed.wake()
             except Error as error:
                 if str(error) != self._trouble:
                     log.warning("the rounds of %s are held up: %s", self._holding.manifest, error)
                 self._trouble = str(error)
                 self._holding.changed.wake()
-                await asyncio.sleep(_RETRY_S)
+                await asyncio.sleep(pause_s := min(2 * pause_s, _RETRY_S_MAX))
 
     async def _close(self) -> None:
         first = next(iter(self._round.arrived.values()))

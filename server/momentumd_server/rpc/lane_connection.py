@@ -47,6 +47,7 @@ class LaneConnection:
         self._spinner = spinner
         self._residency = residency
         self._spinning = False
+        self._alone = True
         self._poll = select.poll()
         self._poll.register(connected, select.POLLIN)
         self._last_pause_s = math.inf  # Between the last reply and the request after it.
@@ -70,6 +71,7 @@ class LaneConnection:
                 await self._open(admit)
                 while True:
                     access.check_request(request := await self._next_request())
+                    self._alone = self._spinner.note_request(self._poll)
                     touched_bytes = await self._runtime.execute(request, self)
                     if touched_bytes > _READ_AHEAD_BYTES and self.region is not None:
                         self._residency.note(self, self.region, touched_bytes)
@@ -97,7 +99,8 @@ class LaneConnection:
         if cursor.remaining >= _BULK_BYTES:
             await self._in_thread(self._receive_some, cursor, select.POLLIN)
         while not self._receive_some(cursor):
-            await self._wait_readable(self._stall_s)
+            if not await self._spin(own_requests=1):
+                await self._wait_readable(self._stall_s)
 
     async def send(self, parts: Sequence[memoryview]) -> None:
         await self._write(_data_frame(parts))
@@ -107,6 +110,9 @@ class LaneConnection:
         if parts:
             await self._write([*_data_frame(parts), memoryview(last)])
             return
+        if not self._alone:
+            # A reply wakes its client, which may take this core. First serve the others, while the caches are warm.
+            await asyncio.sleep(0)
         try:
             sent = self._socket.send(last)
         except BlockingIOError:
@@ -132,12 +138,8 @@ class LaneConnection:
     async def _next_request(self) -> Request:
         if not self._unread:
             replied_s = monotonic()
-            if self._last_pause_s < self._spinner.spin_s:
-                self._watch()
-                self._spinning = True
-                if await self._spinner.becomes_readable(self._poll):
-                    self._read_now(0)
-                self._spinning = False
+            if await self._spin(own_requests=0):
+                self._read_now(0)
             if not self._unread:
                 await self._read_more(None)
             self._last_pause_s = monotonic() - replied_s
@@ -145,6 +147,17 @@ class LaneConnection:
             return Request.FromString(await self._read_frame(frames.LANE_REQUEST, wire.MESSAGE_BYTES_MAX))
         except DecodeError:
             raise InvalidArgument("the frame is not a Request", "BAD_MESSAGE") from None
+
+    async def _spin(self, own_requests: int) -> bool:
+        """Whether input came while it polled, which it does only for a client that has been coming back quickly."""
+        if self._last_pause_s >= self._spinner.spin_s:
+            return False
+        self._watch()
+        self._spinning = True
+        try:
+            return await self._spinner.becomes_readable(self._poll, own_requests)
+        finally:
+            self._spinning = False
 
     async def _read_frame(self, expected_kind: int, bytes_max: int) -> bytes:
         while len(self._unread) < LANE_PREFIX.size:

@@ -17,16 +17,21 @@ class Spinner:
     def __init__(self, runtime: Runtime, spin_s: float) -> None:
         self.spin_s = spin_s if len(os.sched_getaffinity(0)) > 1 else 0
         self._runtime = runtime
-        self._last: select.poll | None = None
+        self._last: object = None  # The connection of the last request.
+        self._alone = False  # It had the one before too.
 
-    async def becomes_readable(self, connection: "select.poll") -> bool:
+    def note_request(self, connection: object) -> bool:
+        """Whether the request before came on the same connection."""
+        self._alone, self._last = self._last is connection, connection
+        return self._alone
+
+    async def becomes_readable(self, connection: "select.poll", own_requests: int) -> bool:
         """Gives up as soon as the daemon has other work, which needs the core more."""
-        last, self._last = self._last, connection
         until_s = monotonic() + self.spin_s
-        while last is connection:
+        while self._alone:
             await asyncio.sleep(0)
             now_s = monotonic()
-            if self._last is not connection or self._runtime.running or now_s > until_s:
+            if self._last is not connection or self._runtime.running > own_requests or now_s > until_s:
                 break
             while monotonic() < now_s + _TURN_S:
                 if connection.poll(0):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -36,8 +36,8 @@ class Access:
     rows: int | None
     dtype: DType
     nbytes: int
+    data: Array
     staged_at: int = 0  # In the daemon's own memory: the elements, then the row numbers.
-    data: Array = field(default_factory=lambda: _NOT_BOUND)
     ids: Array | None = None
 
 
@@ -224,9 +224,11 @@ def _accesses(holding: Holding, spans: Iterable[Span], by_rows: bool, loads: boo
                 raise InvalidArgument(f"{holding.manifest} has no rows", "INDEX_OUT_OF_RANGE")
             if holding.manifest.spec.kind is Kind.GROUP or not dtypes.is_trainable(dtype):
                 raise InvalidArgument(f"{holding.manifest} ({dtype}) cannot be used by rows", "KIND_MISMATCH")
-            accesses.append(Access(span, shard, 0, count, dtype, count * shard.block.width * dtype.itemsize))
+            accesses.append(
+                Access(span, shard, 0, count, dtype, count * shard.block.width * dtype.itemsize, _NOT_BOUND)
+            )
         elif (start := span.start) + count <= shard.block.size:
-            accesses.append(Access(span, shard, start, None, dtype, count * dtype.itemsize))
+            accesses.append(Access(span, shard, start, None, dtype, count * dtype.itemsize, _NOT_BOUND))
         else:
             raise InvalidArgument(f"a span reaches past the end of {holding.manifest}", "SHAPE_MISMATCH")
     return accesses
