@@ -25,7 +25,7 @@ def decode_rule(message: pb.Rule) -> Rule | None:
     kind = message.WhichOneof("kind")
     if kind is None:
         if message.ByteSize():
-            raise InvalidArgument("the rule is none, or one that this release does not have", "BAD_RULE")
+            raise InvalidArgument("the rule has no kind that this release knows; give one, or upgrade it", "BAD_RULE")
         return None
     found = getattr(message, kind)
     values = {each.name: getattr(found, each.name) for each in found.DESCRIPTOR.fields}
