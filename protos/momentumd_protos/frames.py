@@ -9,10 +9,12 @@ from google.protobuf.message import DecodeError
 
 from momentumd_protos.dtypes import BYTE, Array
 from momentumd_protos.errors import Error, InvalidArgument, error_for
-from momentumd_protos.v1.request_pb2 import Failure
+from momentumd_protos.v1.request_pb2 import Failure, Op
 from momentumd_protos.v1.worker_pb2 import Frame
 
 Bytes: TypeAlias = bytes | memoryview
+
+CHANGING = frozenset({Op.UPDATE, Op.ASSIGN, Op.RAW_MOMENTUM})  # They raise a version, and so are deduplicated.
 
 UNARY_BYTES_MAX = 15 << 20  # For the payload, and for the reply's data, of Worker.Execute.
 UNASKED_BYTES_MAX = 2 << 20  # A payload of up to this size goes with its request; a larger one waits to be asked for.

@@ -15,7 +15,7 @@ NAME_CHARS_MAX = 1024
 RANK_MAX = 32
 TENSORS_MAX = 100_000
 ELEMENTS_MAX = 2**50  # Far above any memory, and low enough that no byte count overflows 64 bits.
-DEVICE_TYPES = ("GPU", "TPU", "CPU")  # In the order that they are preferred.
+DEVICE_TYPES_BY_PREFERENCE = ("GPU", "TPU", "CPU")
 
 
 class Kind(enum.IntEnum):
@@ -174,7 +174,9 @@ class Manifest:
     def __post_init__(self) -> None:
         checked_name(self.name)
         checked_name(self.id, "an object's id")
-        if not self._shards_cover_spec() or any(shard.device_type not in DEVICE_TYPES for shard in self.shards):
+        if not self._shards_cover_spec() or any(
+            shard.device_type not in DEVICE_TYPES_BY_PREFERENCE for shard in self.shards
+        ):
             raise InvalidArgument(f"the shards of {self} do not match its tensors", "BAD_SPEC")
 
     def __str__(self) -> str:

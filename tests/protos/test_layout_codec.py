@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from momentumd_protos.errors import InvalidArgument
-from momentumd_protos.layout import DEVICE_TYPES, Bucket, Kind, Manifest, ObjectSpec, Shard, TensorSpec
+from momentumd_protos.layout import DEVICE_TYPES_BY_PREFERENCE, Bucket, Kind, Manifest, ObjectSpec, Shard, TensorSpec
 from momentumd_protos.layout_codec import (
     decode_manifest,
     decode_rule,
@@ -42,7 +42,7 @@ def manifests(draw):
     else:
         buckets = [Bucket(draw(dtypes), None, (TensorSpec("", draw(shapes)),))]
         parts = [(0, 0, buckets[0].size)]
-    places = st.tuples(names, st.sampled_from(DEVICE_TYPES), st.integers(0, 7))
+    places = st.tuples(names, st.sampled_from(DEVICE_TYPES_BY_PREFERENCE), st.integers(0, 7))
     shards = tuple(Shard(*draw(places), *part) for part in parts)
     spec = ObjectSpec(kind, tuple(buckets), draw(st.booleans()))
     return Manifest(draw(names), draw(names), spec, shards, draw(names), draw(st.integers(0, 2**64 - 1)))

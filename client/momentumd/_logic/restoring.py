@@ -20,7 +20,7 @@ from momentumd._logic.handle import create_object, settled_state
 from momentumd._logic.session import Session
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import DataLoss, InvalidArgument, NotFound
-from momentumd_protos.layout import DEVICE_TYPES, Kind, Manifest
+from momentumd_protos.layout import DEVICE_TYPES_BY_PREFERENCE, Kind, Manifest
 from momentumd_protos.layout_codec import decode_manifest, encode_manifest
 from momentumd_protos.names import DeviceSpec, TaskName, parse_short_name
 from momentumd_protos.saved_files import (
@@ -227,7 +227,7 @@ async def _placements(
 ) -> list[OpenRequest]:
     """Objects keep their type of device. Variables that shared a device still do, as raw ops need."""
     names: dict[str, list[str]] = {}
-    for device_type in DEVICE_TYPES:
+    for device_type in DEVICE_TYPES_BY_PREFERENCE:
         listed = await session.call("ListDevices", ListDevicesRequest(device_type=device_type), deadline)
         names[device_type] = [each.name for each in listed.devices]
     moved: dict[tuple[str, str, int], str] = {}
@@ -258,7 +258,7 @@ def _devices_matching(device: str, names: dict[str, list[str]]) -> list[str]:
     if short := parse_short_name(device):
         return names[short[0]][short[1] : short[1] + 1]
     wanted = DeviceSpec.parse(device)
-    for device_type in DEVICE_TYPES:
+    for device_type in DEVICE_TYPES_BY_PREFERENCE:
         specs = {name: DeviceSpec.parse(name) for name in names[device_type]}
         found = [
             name

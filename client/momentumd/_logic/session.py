@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Exchange, Fabric, Job
 from momentumd_protos.errors import DeadlineExceeded, Error, FailedPrecondition, Unavailable
+from momentumd_protos.frames import CHANGING
 from momentumd_protos.layout import Shard
 from momentumd_protos.names import TaskName
 from momentumd_protos.v1 import worker_pb2
-from momentumd_protos.v1.request_pb2 import Op, Reply, UpdateId
+from momentumd_protos.v1.request_pb2 import Reply, UpdateId
 
 T = TypeVar("T")
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.005, 0.5
-_CHANGING = (Op.UPDATE, Op.ASSIGN, Op.RAW_MOMENTUM)
 
 
 async def retrying(attempt: Callable[[], Job[T]], pause: Callable[[float], Job[None]], deadline: Deadline) -> T:
@@ -104,7 +104,7 @@ class Session:
         update = request.update
         number = 0
         # An update that came through the master's own RPCs keeps the id that its sender gave it.
-        if request.ops[0].kind in _CHANGING and not update.client:
+        if request.ops[0].kind in CHANGING and not update.client:
             number = self._numbers.start(exchange.task, update)
         started_s = monotonic()
         try:
@@ -133,7 +133,7 @@ class Session:
         first = min(errors, key=lambda error: isinstance(error, unsure))
         message = "; ".join(list(dict.fromkeys(map(str, [first, *errors])))[:8])
         reason = first.reason
-        if exchanges[0].request.ops[0].kind in _CHANGING:
+        if exchanges[0].request.ops[0].kind in CHANGING:
             if reason == "WRONG_MODE" and any(getattr(each, "reason", "") != reason for each in outcomes):
                 reason = "PARTLY_APPLIED"  # It must not be sent again in the other mode.
             tasks: dict[str, list[str]] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from momentumd_protos import dtypes
-from momentumd_protos.layout import DEVICE_TYPES, Kind, Manifest, ObjectSpec, Shard, table_rows_in_shard
+from momentumd_protos.layout import DEVICE_TYPES_BY_PREFERENCE, Kind, Manifest, ObjectSpec, Shard, table_rows_in_shard
 
 WHOLE_TENSOR_BYTES_MAX = 1 << 20  # A smaller tensor is split only if memory is short.
 NOT_ON_TPU = frozenset({dtypes.FLOAT64, dtypes.COMPLEX128})
@@ -53,7 +53,7 @@ def without(manifest: Manifest, candidates: Sequence[Candidate]) -> list[Candida
 def _of_best_type(spec: ObjectSpec, candidates: Sequence[Candidate]) -> list[Candidate]:
     suits_tpu = not any(bucket.dtype in NOT_ON_TPU for bucket in spec.buckets)
     fit = [each for each in candidates if each.takes_work and (suits_tpu or each.type != "TPU")] or candidates
-    best = min((each.type for each in fit), key=DEVICE_TYPES.index)
+    best = min((each.type for each in fit), key=DEVICE_TYPES_BY_PREFERENCE.index)
     return [each for each in fit if each.type == best]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from momentumd._logic.deadline import Deadline
 from momentumd_protos import frames, wire
 from momentumd_protos.errors import Error, InvalidArgument, NotFound
-from momentumd_protos.layout import DEVICE_TYPES, Manifest
+from momentumd_protos.layout import DEVICE_TYPES_BY_PREFERENCE, Manifest
 from momentumd_protos.layout_codec import decode_manifest, decode_shards, decode_spec, encode_manifest
 from momentumd_protos.names import DeviceSpec, parse_short_name
 from momentumd_protos.v1 import master_pb2 as pb
@@ -76,11 +76,11 @@ class Master:
 
     async def _list_devices(self, request: pb.ListDevicesRequest, deadline: Deadline) -> pb.ListDevicesResponse:
         wanted = request.device_type.upper()
-        if wanted and wanted not in DEVICE_TYPES:
+        if wanted and wanted not in DEVICE_TYPES_BY_PREFERENCE:
             raise InvalidArgument(f"a device type is cpu, gpu or tpu, not {request.device_type!r:.60}", "BAD_DEVICE")
         view = await self._sessions.view(request.session, deadline)
         devices = [device for _, device in await self._devices(view, list(view.peers.values()), deadline)]
-        wanted = wanted or min((device.type for device in devices), key=DEVICE_TYPES.index, default="")
+        wanted = wanted or min((device.type for device in devices), key=DEVICE_TYPES_BY_PREFERENCE.index, default="")
         return pb.ListDevicesResponse(devices=[device for device in devices if device.type == wanted])
 
     async def _devices(self, view: View, peers: Sequence[Peer], deadline: Deadline) -> list[tuple[Peer, Device]]:

@@ -5,13 +5,14 @@ import time
 from collections.abc import Sequence
 
 from momentumd_protos.errors import DeadlineExceeded, FailedPrecondition, InvalidArgument, Unavailable
+from momentumd_protos.frames import CHANGING
 from momentumd_protos.v1.request_pb2 import Reply, Request
 from momentumd_server.core.history import History
 from momentumd_server.core.retries import RetryRecord
 from momentumd_server.devices.work import Backend, Progress, Work
 from momentumd_server.monitoring.counters import Counters
 from momentumd_server.runtime import contents
-from momentumd_server.runtime.plan import CHANGING, LOAD, READ, UPDATE, Plan, Step
+from momentumd_server.runtime.plan import LOAD, READ, UPDATE, Plan, Step
 from momentumd_server.runtime.replies import ReplyData
 from momentumd_server.runtime.store import Holding, Store, require_ready
 from momentumd_server.waiting import uninterrupted

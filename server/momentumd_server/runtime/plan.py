@@ -9,6 +9,7 @@ import numpy as np
 from momentumd_protos import dtypes, frames
 from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.errors import InvalidArgument, ResourceExhausted
+from momentumd_protos.frames import CHANGING
 from momentumd_protos.layout import Kind
 from momentumd_protos.regions import aligned
 from momentumd_protos.rules import checked_rate
@@ -20,7 +21,6 @@ from momentumd_server.runtime.store import Holding, Store, StoredShard
 # Reading an enum from a protobuf class is slow.
 READ, UPDATE, ASSIGN, RAW_MOMENTUM, LOAD = Op.READ, Op.UPDATE, Op.ASSIGN, Op.RAW_MOMENTUM, Op.LOAD
 STAGE = Op.STAGE
-CHANGING = frozenset({UPDATE, ASSIGN, RAW_MOMENTUM})
 
 SPANS_MAX = 200_000
 _NOT_BOUND: Array = np.empty(0, dtypes.BYTE)
