@@ -15,7 +15,7 @@ TOOLS := .venv-tools
 RESILIENCE_TESTS := tests/durability tests/faults tests/fuzz tests/limits tests/security
 LME4 := build/lme4
 DEV_EXTRAS := xla,examples,test,lint
-PEER_EXTRAS := xla,torch,keras,tensorflow,ray,framework-examples,test,bench
+PEER_EXTRAS := xla,torch,keras,tensorflow,ray,framework-examples,integration,bench
 HARDWARE_EXTRAS := $(ACCELERATOR),torch,test
 
 .PHONY: help demo test test-resilience test-long test-integration test-hardware lint stubs bench clean

@@ -1,6 +1,7 @@
 """Everything that a daemon is started with."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from momentumd_server.config import TaskConfig
 from momentumd_server.config.limits import Limits
@@ -22,3 +23,5 @@ class Settings:
     metrics_port: int | None = None
     allowed_peers: frozenset[str] = frozenset()  # Hosts, and host:port pairs.
     parent_pid: int | None = None
+    idle_exit_s: float | None = None
+    checkpoint_root: Path | None = None

@@ -28,7 +28,7 @@ _BAD_CONFIGURATION = 2
 
 
 def _settings(flags: ServeFlags) -> Settings:
-    configure_logs()
+    configure_logs(flags.log_format)
     return flags.settings()
 
 

@@ -16,6 +16,7 @@ from momentumd_server.config.security import Security, SecurityFiles
 from momentumd_server.devices.inventory import Emulation
 from momentumd_server.durability.options import Durability, Mode
 from momentumd_server.monitoring.counters import LANES
+from momentumd_server.monitoring.logs import LogFormat
 from momentumd_server.settings import Settings
 
 
@@ -46,6 +47,10 @@ class ServeFlags:
         option("--daemon-jobs", "The jobs that run momentumd; the rest are trainers.", "Task", metavar="JOBS"),
     ] = None
     parent_pid: Annotated[int | None, option("--parent-pid", "Stop when this parent process ends.", "Task")] = None
+    exit_when_idle: Annotated[
+        float | None, _seconds("--exit-when-idle", "Stop this long after the last client has gone.", "Task")
+    ] = None
+    log_format: Annotated[LogFormat, option("--log-format", "Of the lines on standard error.", "Task")] = LogFormat.TEXT
 
     listen: Annotated[
         str | None, option("--listen", "Where to listen, if not on the task's address.", "Network", metavar="HOST:PORT")
@@ -63,7 +68,9 @@ class ServeFlags:
             metavar="SECONDS",
         ),
     ] = Settings.spin_s
-    metrics_port: Annotated[int | None, _port("--metrics-port", "Serve /metrics on this port.")] = None
+    metrics_port: Annotated[int | None, _port("--metrics-port", "Serve metrics, probes and the status page here.")] = (
+        None
+    )
     allow_peer: Annotated[
         list[str] | None,
         option("--allow-peer", "Sessions' ClusterDefs may name this. Repeatable.", "Network", metavar="HOST[:PORT]"),
@@ -106,6 +113,10 @@ class ServeFlags:
     ] = 1.0
     snapshot_interval: Annotated[
         float | None, _seconds("--snapshot-interval", "Between snapshots: 300 with the journal, 30 without.", "State")
+    ] = None
+
+    checkpoint_root: Annotated[
+        Path | None, option("--checkpoint-root", "Where TensorFlow's save and restore ops may reach.", "State")
     ] = None
 
     emulate: Annotated[
@@ -157,6 +168,8 @@ class ServeFlags:
             self.metrics_port,
             frozenset(_allowed_peer(each) for listed in self.allow_peer or () for each in listed.split(",")),
             self.parent_pid,
+            self.exit_when_idle,
+            self._checkpoint_root(),
         )
 
     def _limits(self) -> Limits:
@@ -184,6 +197,12 @@ class ServeFlags:
         mode = self.durability or Mode.JOURNAL
         snapshot_s = self.snapshot_interval or (300.0 if mode is Mode.JOURNAL else 30.0)
         return Durability(self.state_dir.expanduser().absolute(), mode, self.sync_interval, snapshot_s)
+
+    def _checkpoint_root(self) -> Path | None:
+        root = self.checkpoint_root.expanduser().absolute() if self.checkpoint_root else None
+        if root and root.exists() and not root.is_dir():
+            raise InvalidArgument(f"--checkpoint-root: {root} is not a directory", "BAD_FLAG")
+        return root
 
     def _lanes(self) -> frozenset[str]:
         names = frozenset(name.strip().lower() for name in self.lanes.split(",")) - {"", "none"}

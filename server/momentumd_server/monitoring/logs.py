@@ -1,6 +1,14 @@
 """Logs: one line for each event, on standard error."""
 
+import enum
+import json
 import logging
+from datetime import UTC, datetime
+
+
+class LogFormat(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
 
 def printable(text: str) -> str:
@@ -13,8 +21,17 @@ class _OneLine(logging.Formatter):
         return printable(super().format(record))
 
 
-def configure_logs() -> None:
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        event = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+        if record.exc_info:
+            event["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(event)
+
+
+def configure_logs(log_format: LogFormat = LogFormat.TEXT) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Json() if log_format is LogFormat.JSON else _OneLine("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("momentumd_server").setLevel(logging.INFO)
