@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from momentumd_protos.layout import Kind
 
 LANES = ("shm", "tcp")
-TRANSPORTS = (*LANES, "grpc", "master")
+TRANSPORTS = (*LANES, "grpc", "master", "tensorflow")
 SECONDS_BOUNDS = (5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 

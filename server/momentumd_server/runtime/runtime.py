@@ -9,6 +9,7 @@ from momentumd_protos.errors import (
     DataLoss,
     DeadlineExceeded,
     Error,
+    FailedPrecondition,
     InvalidArgument,
     ResourceExhausted,
     Unavailable,
@@ -27,7 +28,7 @@ from momentumd_server.runtime.configuring import configure
 from momentumd_server.runtime.plan import READ, STAGE, Plan, Step
 from momentumd_server.runtime.replies import Carrier, ReplyData
 from momentumd_server.runtime.staging import UNMETERED_BYTES_MAX, Staging
-from momentumd_server.runtime.store import Holding, Store, require_ready
+from momentumd_server.runtime.store import TENSORFLOW, Holding, Store, require_ready
 from momentumd_server.waiting import Signal, uninterrupted
 
 DEFAULT_TIMEOUT_S = 60.0
@@ -144,6 +145,8 @@ class Runtime:
             raise ResourceExhausted(f"a reply of {plan.reply_bytes} bytes needs ExecuteStream", "TOO_LARGE")
         for step in plan.steps:
             self._check_seen(step.holding, step.op.seen_version, step.op.seen_stamp)
+            if step.holding.is_tensorflows or (step.accum and step.accum.is_tensorflows):
+                self._check_owner(step, carrier)
             if step.accum:
                 self._check_seen(step.accum, step.op.raw.accum_seen_version, step.op.raw.accum_seen_stamp)
             if step.kind == READ and step.op.HasField("newer_than"):
@@ -191,6 +194,11 @@ class Runtime:
                 f"version {version}; it is now at version {holding.version}. Attach again to go on from there",
                 "STATE_LOST",
             )
+
+    def _check_owner(self, step: Step, carrier: Carrier) -> None:
+        """Most of TensorFlow's ops read, compute and then write, and would overwrite what came between."""
+        if step.kind != READ and carrier.transport != TENSORFLOW and self.applier.replayed_s is None:
+            raise FailedPrecondition("only TensorFlow can change a variable that it made", "TENSORFLOW_VARIABLE")
 
     async def _await_version(self, step: Step, timeout_s: float) -> None:
         holding = step.holding

@@ -18,6 +18,8 @@ from momentumd_server.runtime.keeper import Keeper
 from momentumd_server.waiting import Allowance, Signal
 
 _TOMBSTONES_MAX = 10_000
+# The transport of what TensorFlow's services ask of the runtime, and the start of their variables' ids.
+TENSORFLOW = "tensorflow"
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +38,7 @@ class Holding:
     def __init__(self, manifest: Manifest, accelerators: Iterable[Accelerator]) -> None:
         self.manifest = manifest
         self.accelerators = tuple(accelerators)
+        self.is_tensorflows = manifest.id.startswith(TENSORFLOW)  # Native clients may only read it.
         self.lock = Allowance()  # Held to read or change any of the fields below, or a block's contents.
         self.shards: dict[int, StoredShard] = {}
         self.version = 0

@@ -1,0 +1,122 @@
+"""Making, reading and assigning variables, and the TPU system."""
+
+import itertools
+import secrets
+from typing import Any
+
+from momentumd_protos.dtypes import Array, DType
+from momentumd_protos.errors import InvalidArgument, NotFound
+from momentumd_server.tensorflow.errors import OutOfRange
+from momentumd_server.tensorflow.ops.table import Site, op
+from momentumd_server.tensorflow.tensors import Handle, boxed
+from momentumd_server.tensorflow.variables import Variable, update
+
+# The shared name with which eager TensorFlow asks for a resource that has none.
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+_numbers = itertools.count(secrets.randbits(48))  # So that a handle from before a restart finds nothing.
+
+
+def new_handle(site: Site, container: bytes, shared_name: bytes, label: bytes = b"") -> Handle:
+    """Call it on the event loop."""
+    name, called = (each.decode(errors="replace") for each in (shared_name, label))
+    handle = Handle(site.device, container.decode(errors="replace"), name or site.name)
+    if name == ANONYMOUS:
+        handle.name, handle.label = f"_AnonymousVar{next(_numbers)}", called.rstrip("/") or "Variable"
+        site.resources.tie_to(handle)
+    return handle
+
+
+@op("VarHandleOp")
+async def variable_handle(*, container: bytes, shared_name: bytes, debug_name: bytes, site: Site) -> Array:
+    return boxed(new_handle(site, container, shared_name, debug_name))
+
+
+@op("VariableV2", "Variable")
+async def variable_reference(*, container: bytes, shared_name: bytes, site: Site) -> Array:
+    return boxed(new_handle(site, container, shared_name))
+
+
+@op("_VarHandlesOp")
+async def variable_handles(*, containers: list[bytes], shared_names: list[bytes], site: Site) -> list[Array]:
+    return [boxed(new_handle(site, *pair)) for pair in zip(containers, shared_names, strict=True)]
+
+
+@op("VarIsInitializedOp", "IsVariableInitialized")
+async def is_initialized(variable: Variable) -> bool:
+    return variable.is_initialized
+
+
+@op("ReadVariableOp")
+async def read(variable: Variable, *, dtype: DType) -> Array:
+    if (value := await variable.read()).dtype != dtype:
+        raise InvalidArgument(f"{variable} is {value.dtype}, not {dtype}", "DTYPE_MISMATCH")
+    return value
+
+
+@op("_ReadVariablesOp")
+async def read_several(handles: list[Array], *, dtypes: list[DType], site: Site) -> list[Array]:
+    pairs = zip(handles, dtypes, strict=True)
+    return [await read(Variable(site.resources, handle[()]), dtype=dtype) for handle, dtype in pairs]
+
+
+@op("VariableShape")
+async def variable_shape(variable: Variable) -> Any:
+    return variable.shape
+
+
+@op("AssignVariableOp", "Assign")
+async def assign(variable: Variable, value: Array, *, validate_shape: bool) -> None:
+    await variable.assign(value, validate_shape)
+
+
+async def _add(variable: Variable, amount: Array, subtract: bool) -> None:
+    def change(value: Array) -> None:
+        if (value.shape, value.dtype) != (amount.shape, amount.dtype):
+            raise InvalidArgument(
+                f"{variable} is {value.dtype} {value.shape}, but the amount is {amount.dtype} {amount.shape}",
+                "SHAPE_MISMATCH",
+            )
+        (value.__isub__ if subtract else value.__iadd__)(amount)
+
+    await update([variable], change)
+
+
+@op("AssignAddVariableOp", "AssignAdd")
+async def assign_add(variable: Variable, amount: Array) -> None:
+    await _add(variable, amount, subtract=False)
+
+
+@op("AssignSubVariableOp", "AssignSub")
+async def assign_sub(variable: Variable, amount: Array) -> None:
+    await _add(variable, amount, subtract=True)
+
+
+@op("ResourceCountUpTo", "CountUpTo")
+async def count_up_to(variable: Variable, *, limit: int) -> Array:
+    before = []
+
+    def change(count: Array) -> None:
+        if count.item() >= limit:
+            raise OutOfRange(f"{variable} has reached its limit of {limit}")
+        before.append(count.copy())
+        count += 1
+
+    await update([variable], change)
+    return before[0]
+
+
+@op("DisableCopyOnRead")
+async def disable_copy_on_read(variable: Variable) -> None:
+    """A read is always a copy here."""
+
+
+@op("DestroyResourceOp")
+async def destroy(handle: Handle, *, ignore_lookup_error: bool, site: Site) -> None:
+    if not await site.resources.delete(site.resources.key(handle)) and not ignore_lookup_error:
+        raise NotFound(f"there is no resource {handle.name!r} on {handle.device}", "UNKNOWN_NAME")
+
+
+@op("ShutdownTPUSystem", waits=True)
+async def shut_down_tpu_system(*, site: Site) -> Any:
+    return [await site.facilities.shut_down_tpu_system()]
