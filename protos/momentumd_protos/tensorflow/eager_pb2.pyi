@@ -134,20 +134,22 @@ class RunComponentFunctionRequest(_message.Message):
     def __init__(self, context_id: _Optional[int] = ..., operation: _Optional[_Union[Operation, _Mapping]] = ..., output_num: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class CreateContextRequest(_message.Message):
-    __slots__ = ("server_def", "keep_alive_secs", "cluster_device_attributes", "context_id", "context_view_id", "clear_existing_contexts")
+    __slots__ = ("server_def", "keep_alive_secs", "version_def", "cluster_device_attributes", "context_id", "context_view_id", "clear_existing_contexts")
     SERVER_DEF_FIELD_NUMBER: _ClassVar[int]
     KEEP_ALIVE_SECS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_DEF_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_DEVICE_ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     CLEAR_EXISTING_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     server_def: _session_pb2.ServerDef
     keep_alive_secs: int
+    version_def: _graph_pb2.VersionDef
     cluster_device_attributes: _containers.RepeatedCompositeFieldContainer[_session_pb2.DeviceAttributes]
     context_id: int
     context_view_id: int
     clear_existing_contexts: bool
-    def __init__(self, server_def: _Optional[_Union[_session_pb2.ServerDef, _Mapping]] = ..., keep_alive_secs: _Optional[int] = ..., cluster_device_attributes: _Optional[_Iterable[_Union[_session_pb2.DeviceAttributes, _Mapping]]] = ..., context_id: _Optional[int] = ..., context_view_id: _Optional[int] = ..., clear_existing_contexts: bool = ...) -> None: ...
+    def __init__(self, server_def: _Optional[_Union[_session_pb2.ServerDef, _Mapping]] = ..., keep_alive_secs: _Optional[int] = ..., version_def: _Optional[_Union[_graph_pb2.VersionDef, _Mapping]] = ..., cluster_device_attributes: _Optional[_Iterable[_Union[_session_pb2.DeviceAttributes, _Mapping]]] = ..., context_id: _Optional[int] = ..., context_view_id: _Optional[int] = ..., clear_existing_contexts: bool = ...) -> None: ...
 
 class CreateContextResponse(_message.Message):
     __slots__ = ("device_attributes",)
