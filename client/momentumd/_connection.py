@@ -74,7 +74,9 @@ class Connection:
         transport: str,
         identity: Identity,
         trainer_id: str | None = None,
+        is_client: bool = True,
     ) -> None:
+        self._is_client = is_client  # A command that only looks must not keep an idle cluster alive.
         if transport not in TRANSPORTS:
             raise InvalidArgument(
                 f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}", "BAD_TRANSPORT"
@@ -95,6 +97,8 @@ class Connection:
         try:
             found = await self.session.call("GetCluster", master_pb2.ClusterRequest(), deadline)
             wire.check_protocol_version(found.protocol_version, f"the master at {self.target}")
+            if found.exits_when_idle and self._is_client:
+                await retrying(lambda: self.fabric.attend(found.members, deadline), self.fabric.pause, deadline)
         except BaseException:
             self.fabric.close()
             raise

@@ -9,6 +9,7 @@ import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 
 from momentumd_protos.errors import FailedPrecondition
 from momentumd_protos.names import Address
@@ -19,6 +20,9 @@ from momentumd_server.devices.inventory import Inventory
 from momentumd_server.durability.directory import StateDirectory
 from momentumd_server.durability.keeper import DiskKeeper
 from momentumd_server.monitoring.counters import Counters
+from momentumd_server.monitoring.health import Health, Phase
+from momentumd_server.monitoring.monitor import Monitor
+from momentumd_server.monitoring.systemd import Systemd
 from momentumd_server.rounds.service import Rounds
 from momentumd_server.rpc.backups import ClusterBackups, TaskBackups
 from momentumd_server.rpc.forwarding import Forwarder
@@ -28,7 +32,9 @@ from momentumd_server.rpc.listening import listen
 from momentumd_server.rpc.master import Master
 from momentumd_server.rpc.master_ops import tensor_handlers
 from momentumd_server.rpc.peers import Peers
+from momentumd_server.rpc.presence import Presence
 from momentumd_server.rpc.registrar import Registrar
+from momentumd_server.rpc.roll_call import RollCaller
 from momentumd_server.rpc.sessions import Sessions
 from momentumd_server.rpc.worker import Worker
 from momentumd_server.runtime.runtime import DEFAULT_TIMEOUT_S, Runtime
@@ -46,21 +52,25 @@ class Ending(enum.Enum):
     RELOAD = enum.auto()  # An accelerator crashed, and what it held must come back from the disk.
 
 
-async def serve(settings: Settings, announce: Callable[[str], None]) -> Ending:
+async def serve(settings: Settings, systemd: Systemd, announce: Callable[[str], None]) -> Ending:
     async with AsyncExitStack() as cleanup:
-        daemon = Daemon(settings, cleanup)
+        daemon = Daemon(settings, systemd, cleanup)
         await daemon.start()
         announce(f"{daemon.config.task} serving on {daemon.config.listen}")
         return await daemon.run()
 
 
 class Daemon:
-    def __init__(self, settings: Settings, cleanup: AsyncExitStack) -> None:
+    def __init__(self, settings: Settings, systemd: Systemd, cleanup: AsyncExitStack) -> None:
         self.config = settings.config
+        # For --exit-when-idle. Each says whether a door has a client now, and is asked several times a second.
+        self.in_use: list[Callable[[], bool]] = []
         self._settings = settings
         self._cleanup = cleanup
         self._task = str(settings.config.task)
         self._counters = Counters()
+        self._health = Health(settings.limits.stall_s, systemd)
+        self._monitor = Monitor(self._task, self._health, settings.security)
         self._names = NameTable(settings.limits.lease_s, settings.limits.names)
         self._keeper: DiskKeeper | None = None
         self._stopping = asyncio.Event()
@@ -72,17 +82,26 @@ class Daemon:
         process.prepare()
         for listener in listen(self.config.listen, "gRPC"):  # gRPC does not say why it cannot bind.
             listener.close()
+        if self._settings.metrics_port is not None:  # First, so that probes are answered during a long recovery.
+            self._monitor.listen(Address(self.config.listen.host, self._settings.metrics_port))
         await self._load_state()
         await self._open_doors()
+        self._health.enter(Phase.SERVING)
         log.info("devices: %s", ", ".join(map(str, self._runtime.store.inventory.devices)))
 
     async def run(self) -> Ending:
         jobs = [self._keep_house(), self._watch_surroundings(), *([self._keeper.run()] if self._keeper else [])]
+        if self._settings.idle_exit_s is not None:
+            jobs.append(self._presence.watch())
+        if self._settings.idle_exit_s is not None or self._monitor.port:
+            jobs.append(self._roll.run())
         chores = [asyncio.create_task(job) for job in jobs]
         for chore in chores:
             chore.add_done_callback(_report_failure)
         await self._stopping.wait()
         log.info("stopping")
+        self._health.enter(Phase.RELOADING if self._ending is Ending.RELOAD else Phase.STOPPING)
+        self._presence.dismiss()
         await self._server.announce_stop()
         drain_s = self._settings.limits.drain_s
         try:
@@ -119,8 +138,6 @@ class Daemon:
         lanes = Lanes(runtime, counters, settings.spin_s)
         self._cleanup.push_async_callback(lanes.stop)
         lanes.start(settings.lanes, Address(host, settings.lane_port))
-        if settings.metrics_port is not None:
-            _serve_metrics(Address(host, settings.metrics_port), runtime, counters, self._keeper)
         timeout_s = self.config.operation_timeout_s or DEFAULT_TIMEOUT_S
         self._server = GrpcServer(self._task, settings.limits, timeout_s, settings.security)
         self.config = config = _bound(self.config, self._server)
@@ -131,10 +148,16 @@ class Daemon:
         sessions = Sessions(config, incarnation, peers, settings.allowed_peers, settings.limits.sessions)
         self._registrar = Registrar(identity, self._names, sessions, peers, self._keeper)
         runtime.rounds = self._rounds = Rounds(runtime, self._keeper, sessions, peers, counters)
-        worker = Worker(config, incarnation, runtime, lanes, counters, lambda: self._stop(Ending.STOPPED))
+        stop = partial(self._stop, Ending.STOPPED)
+        worker = Worker(config, incarnation, runtime, lanes, counters, stop, self._monitor.port)
+        self._presence = Presence(runtime, counters, self.in_use)
+        self._roll = RollCaller(sessions, peers, self._presence, settings.idle_exit_s, stop)
         peers.local = worker.handlers() | self._registrar.handlers() | TaskBackups(self._task, self._keeper).handlers()
-        master = Master(config, sessions, peers).handlers() | ClusterBackups(sessions, peers).handlers()
+        peers.local |= self._presence.handlers() | self._roll.handlers()
+        master = Master(config, sessions, peers, settings.idle_exit_s is not None).handlers()
+        master |= ClusterBackups(sessions, peers).handlers()
         master |= Forwarder(sessions, peers, worker).handlers() | tensor_handlers(sessions, peers, dict(master))
+        self._monitor.watch(runtime, counters, self._keeper)
         await self._server.start({**peers.local, **master})
         self._cleanup.push_async_callback(self._server.stop, 1.0)
 
@@ -174,17 +197,3 @@ def _bound(config: TaskConfig, server: GrpcServer) -> TaskConfig:
     own = config.cluster.tasks[config.task]
     cluster = config.cluster.with_address(config.task, Address(own.host, own.port or port))
     return replace(config, listen=Address(config.listen.host, port), cluster=cluster)
-
-
-def _serve_metrics(address: Address, runtime: Runtime, counters: Counters, keeper: DiskKeeper | None) -> None:
-    from prometheus_client import start_http_server
-
-    from momentumd_server.monitoring.disk_metrics import DiskCollector
-    from momentumd_server.monitoring.metrics import make_registry
-
-    registry = make_registry(runtime, counters, *([DiskCollector(keeper)] if keeper else []))
-    try:
-        server, _ = start_http_server(address.port, address.host, registry)
-    except OSError as error:
-        raise FailedPrecondition(f"cannot listen on {address} for metrics: {error.strerror}", "CANNOT_LISTEN") from None
-    log.info("metrics on http://%s/metrics", Address(address.host, server.server_port))

@@ -22,14 +22,14 @@ from tests.support.lanes import RawLane, dense_update, span
 FOR_READERS = {
     *("Hello", "GetTaskStatus", "OfferLanes", "ReportFallback", "ListNames", "ListBackupParts", "ReadBackupPart"),
     *("GetCluster", "ListDevices", "GetStatus", "ListObjects", "Probe", "ListBackups", "ReadBackup"),
-    *("ReadVariable", "Gather"),
+    *("ReadVariable", "Gather", "Attend"),
 }
 FOR_READERS_WHO_ONLY_READ = {"Execute", "ExecuteStream", "Forward", "ForwardStream", "Open", "Step"}
 FOR_WRITERS = {
     *("CreateVariable", "AssignVariable", "ResourceApplyMomentum", "ResourceSparseApplyMomentum", "CreateGroup"),
     *("CreateTable", "PushRows", "Delete", "Settle", "ClaimName", "SettleName", "DeleteName"),
     *("ShutdownTPUSystem", "InitializeTPUSystem", "ShutdownTPU", "InitializeTPU", "Stop", "StopTask"),
-    *("Save", "DeleteBackup", "SaveTask", "DeleteBackupParts"),
+    *("Save", "DeleteBackup", "SaveTask", "DeleteBackupParts", "CallRoll"),
 }
 READING_KINDS, READING_ROUND_ACTIONS = {"READ"}, {"LOOK"}
 

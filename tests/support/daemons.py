@@ -187,15 +187,26 @@ def rpc(address, method, timeout_s=30, **fields):
             raise wire.error_from_rpc(failure, address) from None
 
 
-def scrape(log):
-    """The samples of the daemon that wrote `log`."""
-    port = int(re.findall(r"metrics on http://127\.0\.0\.1:(\d+)/metrics", log)[-1])
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
+def metrics_port(log):
+    """Of the daemon that wrote `log`."""
+    return int(re.findall(r"metrics on http://127\.0\.0\.1:(\d+)/metrics", log)[-1])
+
+
+def fetch(port, path, method="GET", headers=None):
+    """An HTTP reply from loopback, with its body as `.text`."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=20)
     try:
-        connection.request("GET", "/metrics")
-        text = connection.getresponse().read().decode()
+        connection.request(method, path, headers=headers or {})
+        reply = connection.getresponse()
+        reply.text = reply.read().decode()
+        return reply
     finally:
         connection.close()
+
+
+def scrape(log):
+    """The samples of the daemon that wrote `log`."""
+    text = fetch(metrics_port(log), "/metrics").text
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 

@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Exchange, Job
+from momentumd._transport.attendance import Attendance
 from momentumd._transport.channel import Channel
 from momentumd._transport.identity import Identity
 from momentumd._transport.lane_socket import OPEN_SOCKETS
@@ -23,7 +24,7 @@ from momentumd_protos.errors import Error, FailedPrecondition, Unauthenticated, 
 from momentumd_protos.names import Address
 from momentumd_protos.v1.master_pb2 import Member
 from momentumd_protos.v1.request_pb2 import Reply
-from momentumd_protos.v1.worker_pb2 import Session
+from momentumd_protos.v1.worker_pb2 import AttendRequest, Session
 
 T = TypeVar("T")
 
@@ -56,6 +57,7 @@ class BlockingFabric:
         self._linking: dict[str, threading.Lock] = {}
         self._running: set[Deadline] = set()
         self._ended = ""  # Why it can no longer be used.
+        self._leave: Callable[[], None] = lambda: None
         _FABRICS.add(self)
 
     def close(self) -> None:
@@ -63,6 +65,7 @@ class BlockingFabric:
             self._ended = "this client is closed"
             for deadline in list(self._running):
                 deadline.cancel()
+            self._leave()
             self._master.close()
             while self._links:
                 self._links.popitem()[1].close()
@@ -71,6 +74,11 @@ class BlockingFabric:
     def check_usable(self) -> None:
         if self._ended:
             raise FailedPrecondition(self._ended, "CLIENT_CLOSED")
+
+    async def attend(self, members: Sequence[Member], deadline: Deadline) -> None:
+        """Keeps a cluster that exits when it is idle alive, until this client is closed, collected or killed."""
+        self._master.call("Attend", AttendRequest(), deadline)  # So that even the briefest client is counted.
+        self._leave = weakref.finalize(self, Attendance(self._master, members).end)
 
     def link(self, task: str, deadline: Deadline) -> Link:
         lock = self._linking.setdefault(task, threading.Lock())

@@ -30,12 +30,14 @@ class Member(_message.Message):
     def __init__(self, name: _Optional[str] = ..., key: _Optional[str] = ..., address: _Optional[str] = ..., own_name: _Optional[str] = ..., is_master: bool = ...) -> None: ...
 
 class Members(_message.Message):
-    __slots__ = ("members", "protocol_version")
+    __slots__ = ("members", "protocol_version", "exits_when_idle")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    EXITS_WHEN_IDLE_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
     protocol_version: int
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., protocol_version: _Optional[int] = ...) -> None: ...
+    exits_when_idle: bool
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., protocol_version: _Optional[int] = ..., exits_when_idle: bool = ...) -> None: ...
 
 class ListDevicesRequest(_message.Message):
     __slots__ = ("session", "device_type")

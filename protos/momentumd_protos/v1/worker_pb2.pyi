@@ -56,7 +56,7 @@ class Device(_message.Message):
     def __init__(self, name: _Optional[str] = ..., short_name: _Optional[str] = ..., type: _Optional[str] = ..., index: _Optional[int] = ..., emulated: bool = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., state: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
 
 class TaskInfo(_message.Message):
-    __slots__ = ("task", "address", "incarnation", "protocol_version", "release", "devices", "cluster")
+    __slots__ = ("task", "address", "incarnation", "protocol_version", "release", "devices", "cluster", "metrics_port")
     TASK_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,7 @@ class TaskInfo(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
     task: str
     address: str
     incarnation: str
@@ -71,7 +72,34 @@ class TaskInfo(_message.Message):
     release: str
     devices: _containers.RepeatedCompositeFieldContainer[Device]
     cluster: _config_pb2.ClusterDef
-    def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., protocol_version: _Optional[int] = ..., release: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cluster: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ...) -> None: ...
+    metrics_port: int
+    def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., protocol_version: _Optional[int] = ..., release: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cluster: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ..., metrics_port: _Optional[int] = ...) -> None: ...
+
+class AttendRequest(_message.Message):
+    __slots__ = ("hold",)
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    hold: bool
+    def __init__(self, hold: bool = ...) -> None: ...
+
+class RollCall(_message.Message):
+    __slots__ = ("caller", "interval_s", "unused_s", "silent_tasks")
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
+    UNUSED_S_FIELD_NUMBER: _ClassVar[int]
+    SILENT_TASKS_FIELD_NUMBER: _ClassVar[int]
+    caller: str
+    interval_s: float
+    unused_s: float
+    silent_tasks: int
+    def __init__(self, caller: _Optional[str] = ..., interval_s: _Optional[float] = ..., unused_s: _Optional[float] = ..., silent_tasks: _Optional[int] = ...) -> None: ...
+
+class RollAnswer(_message.Message):
+    __slots__ = ("unused_s", "heard_of_client")
+    UNUSED_S_FIELD_NUMBER: _ClassVar[int]
+    HEARD_OF_CLIENT_FIELD_NUMBER: _ClassVar[int]
+    unused_s: float
+    heard_of_client: bool
+    def __init__(self, unused_s: _Optional[float] = ..., heard_of_client: bool = ...) -> None: ...
 
 class GetTaskStatusRequest(_message.Message):
     __slots__ = ("want_manifests",)
@@ -80,7 +108,7 @@ class GetTaskStatusRequest(_message.Message):
     def __init__(self, want_manifests: bool = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("id", "name", "version", "bytes", "manifest", "updated", "round")
+    __slots__ = ("id", "name", "version", "bytes", "manifest", "updated", "round", "kind", "tasks")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +116,8 @@ class Holding(_message.Message):
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     UPDATED_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
@@ -95,7 +125,9 @@ class Holding(_message.Message):
     manifest: _manifest_pb2.Manifest
     updated: bool
     round: _rounds_pb2.RoundState
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., updated: bool = ..., round: _Optional[_Union[_rounds_pb2.RoundState, _Mapping]] = ...) -> None: ...
+    kind: str
+    tasks: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., updated: bool = ..., round: _Optional[_Union[_rounds_pb2.RoundState, _Mapping]] = ..., kind: _Optional[str] = ..., tasks: _Optional[int] = ...) -> None: ...
 
 class TaskStatus(_message.Message):
     __slots__ = ("info", "uptime_s", "holdings", "requests", "open_lanes", "fallbacks")

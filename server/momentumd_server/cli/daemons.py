@@ -41,15 +41,17 @@ def serve(settings: Settings) -> None:
     import uvloop
 
     from momentumd_server import daemon
+    from momentumd_server.monitoring.systemd import Systemd
 
+    systemd = Systemd(os.environ)
     if settings.config.ignored:
         log.warning("these fields have no effect here, and are ignored: %s", ", ".join(settings.config.ignored))
     loop = uvloop.new_event_loop()
-    ending = loop.run_until_complete(daemon.serve(settings, _announce))
+    ending = loop.run_until_complete(daemon.serve(settings, systemd, _announce))
     log.info("starting again, to reload the state" if ending is daemon.Ending.RELOAD else "stopped")
     logging.shutdown()
     if ending is daemon.Ending.RELOAD:
-        os.execv(sys.executable, sys.orig_argv)
+        os.execve(sys.executable, sys.orig_argv, os.environ | systemd.variables)
     # A thread may be deep in a compile that nobody needs any more.
     os._exit(1 if ending is daemon.Ending.UNSAVED else 0)
 

@@ -28,7 +28,7 @@ class Remote:
     ) -> None:
         identity = Identity(token_file, TLS(tls_ca, tls_cert, tls_key) if tls_ca or tls_cert or tls_key else None)
         target = target or (None if "TF_CONFIG" in os.environ else _DEFAULT_TARGET)
-        self.connection = Connection(target, None, timeout, "auto", identity)
+        self.connection = Connection(target, None, timeout, "auto", identity, is_client=False)
         self.client = Client(self.connection)
         run_now(self.connection.open(self.connection.deadline(min(timeout, _CONNECT_TIMEOUT_S))))
 

@@ -14,7 +14,7 @@ from momentumd_server.config.security import Role, Security, digest_of
 READER_METHODS = frozenset(
     {"Hello", "GetTaskStatus", "OfferLanes", "ReportFallback", "ListNames", "ListBackupParts", "ReadBackupPart"}
     | {"GetCluster", "ListDevices", "GetStatus", "ListObjects", "Probe", "ListBackups", "ReadBackup"}
-    | {"ReadVariable", "Gather"}
+    | {"ReadVariable", "Gather", "Attend"}
     | {"Execute", "ExecuteStream", "Forward", "ForwardStream", "Open", "Step"}  # These check what is asked of them.
 )
 

@@ -31,7 +31,8 @@ _TAKES_WORK = (State.READY.value, State.CRASHED.value)  # A crashed process is s
 
 
 class Master:
-    def __init__(self, config: TaskConfig, sessions: Sessions, peers: Peers) -> None:
+    def __init__(self, config: TaskConfig, sessions: Sessions, peers: Peers, exits_when_idle: bool) -> None:
+        self._exits_when_idle = exits_when_idle
         self._config = config
         self._sessions = sessions
         self._peers = peers
@@ -53,7 +54,11 @@ class Master:
 
     async def _get_cluster(self, request: pb.ClusterRequest, deadline: Deadline) -> pb.Members:
         view = await self._sessions.view(request.session, deadline, fresh=True)
-        return pb.Members(members=map(_member, view.peers.values()), protocol_version=wire.PROTOCOL_VERSION)
+        return pb.Members(
+            members=map(_member, view.peers.values()),
+            protocol_version=wire.PROTOCOL_VERSION,
+            exits_when_idle=self._exits_when_idle,
+        )
 
     async def _probe(self, route: worker_pb2.Route, deadline: Deadline) -> Any:
         view = await self._sessions.view(route.session, deadline)

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +37,7 @@ class Peers:
     def __init__(self, security: Security) -> None:
         self._security = security
         self._pem = security.pem  # What the channels were made with.
-        self.local: Mapping[str, Handler] = {}  # This task's Worker.
+        self.local: dict[str, Handler] = {}  # This task's Worker.
         self._channels: dict[Address, grpc.aio.Channel] = {}
         self._used_s: dict[Address, float] = {}
 

@@ -72,6 +72,9 @@ class Sessions:
     def own_peers(self) -> list[Peer]:
         return list(self._own_peers.values())
 
+    def own_peers_by_seniority(self) -> list[Peer]:
+        return sorted(self._own_peers.values(), key=_seniority)
+
     async def peer_in(self, session: Session, key: str, deadline: Deadline) -> Peer:
         """A task that shares an object with this one, whatever this task's device filters hide."""
         return (await self.view(session, deadline)).peer(key) if self._cluster_of(session) else self.peer_for_key(key)

@@ -26,7 +26,9 @@ class Worker:
         lanes: Lanes,
         counters: Counters,
         stop: Callable[[], None],
+        metrics_port: int,
     ) -> None:
+        self._metrics_port = metrics_port
         self._config = config
         self._incarnation = incarnation
         self._runtime = runtime
@@ -81,6 +83,7 @@ class Worker:
             incarnation=self._incarnation,
             protocol_version=wire.PROTOCOL_VERSION,
             release=__version__,
+            metrics_port=self._metrics_port,
             devices=[
                 pb.Device(
                     name=device.name,
@@ -102,6 +105,8 @@ class Worker:
             pb.Holding(
                 id=each.manifest.id,
                 name=each.manifest.name,
+                kind=str(each.manifest.spec.kind),
+                tasks=len(each.manifest.shards_by_task),
                 version=each.version,
                 updated=each.stamp > 0,
                 round=self._runtime.rounds.state_of(each) if self._runtime.rounds else None,
