@@ -1,0 +1,89 @@
+"""The checks and conversions that many ops make of their inputs."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from momentumd_protos.dtypes import Array, DType, is_half
+from momentumd_protos.errors import InvalidArgument
+from momentumd_server.tensorflow.errors import Unimplemented
+from momentumd_server.tensorflow.tensors import OBJECT, bounded
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise InvalidArgument(otherwise, "BAD_INPUT")
+
+
+def widened(value: Array) -> Array:
+    """Half-precision arithmetic is done in float32, and rounded once, when the op returns."""
+    return value.astype(np.float32) if value.itemsize == 2 and is_half(value.dtype) else value
+
+
+def scalar(value: Array, name: str) -> Any:
+    if value.ndim:
+        raise InvalidArgument(f"{name} must be a scalar, but has the shape {value.shape}", "SHAPE_MISMATCH")
+    return value.item()
+
+
+def vector(value: Array, name: str) -> list[Any]:
+    if value.ndim != 1:
+        raise InvalidArgument(f"{name} must be a vector, but has the shape {value.shape}", "SHAPE_MISMATCH")
+    return list(value.tolist())
+
+
+def axis_in(rank: int, axis: int) -> int:
+    if not -rank <= axis < rank:
+        raise InvalidArgument(f"the axis {axis} is not in [{-rank}, {rank})", "BAD_INPUT")
+    return axis % rank
+
+
+def same_shape(*values: Array) -> None:
+    if len({each.shape for each in values}) > 1:
+        raise InvalidArgument(f"the shapes must be equal: {[each.shape for each in values]}", "SHAPE_MISMATCH")
+
+
+def broadcastable(*values: Array) -> None:
+    if len(shapes := {each.shape for each in values if each.ndim}) > 1:
+        bounded(np.broadcast_shapes(*shapes), values[-1].dtype)
+
+
+def fits(shape: Sequence[int], pattern: Sequence[int] | None) -> bool:
+    """In `pattern`, -1 stands for any length and None for any shape."""
+    return pattern is None or (
+        len(shape) == len(pattern) and all(wanted in (-1, given) for given, wanted in zip(shape, pattern, strict=True))
+    )
+
+
+def within(indices: Array, limit: int, name: str = "indices") -> Array:
+    """The indices as int64. Unlike NumPy's, TensorFlow's cannot count from the end."""
+    ids = indices.astype(np.int64, copy=False)
+    if ids.size and (ids.min() < 0 or ids.max() >= limit):
+        at = int(np.argmax((ids < 0) | (ids >= limit)))
+        raise InvalidArgument(f"{name}[{at}] = {ids.flat[at]} is not in [0, {limit})", "INDEX_OUT_OF_RANGE")
+    return ids
+
+
+def zeros(shape: Iterable[int], dtype: DType) -> Array:
+    lengths = bounded(shape, dtype)
+    return np.full(lengths, b"", OBJECT) if dtype == OBJECT else np.zeros(lengths, dtype)
+
+
+def objects(items: Iterable[Any], shape: Sequence[int] = (-1,)) -> Array:
+    """NumPy's own string arrays would drop trailing zero bytes."""
+    return np.fromiter(items, OBJECT).reshape(shape)
+
+
+def extremes(dtype: DType) -> tuple[Any, Any]:
+    """The lowest and the highest finite value."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    highest = float.fromhex("0x1.fep127") if dtype.name == "bfloat16" else float(np.finfo(dtype).max)
+    return -highest, highest
+
+
+def no_variants(value: Array) -> None:
+    """For ops that would have to look inside one."""
+    if value.dtype == OBJECT and value.size and not isinstance(value.flat[0], bytes):
+        raise Unimplemented("momentumd cannot apply this op to variants or resources", "BAD_DTYPE")
