@@ -1,14 +1,19 @@
 """Importing this fills the table of ops."""
 
 from momentumd_server.tensorflow.ops import (  # noqa: F401
+    accumulators,
     assertions,
     binary,
     gathering,
+    lists,
+    lookup,
     matrices,
     network,
     optimizers,
     passing,
+    queues,
     reductions,
+    sampling,
     saving,
     searching,
     segments,
@@ -16,6 +21,7 @@ from momentumd_server.tensorflow.ops import (  # noqa: F401
     slicing,
     state,
     strings,
+    summaries,
     unary,
     variable_parts,
 )

@@ -1,12 +1,14 @@
 """Elementwise functions of two or more tensors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from momentumd_protos.dtypes import Array
-from momentumd_server.tensorflow.ops.operands import broadcastable, no_variants, require, same_shape, widened
+from momentumd_server.tensorflow.ops import lists
+from momentumd_server.tensorflow.ops.operands import broadcastable, is_variant, require, same_shape, widened
 from momentumd_server.tensorflow.ops.table import op
 from momentumd_server.tensorflow.ops.unary import SELU_ALPHA, SELU_SCALE, sigmoid
 
@@ -156,7 +158,8 @@ def add_all(values: list[Array]) -> Any:
     if len(values) == 1:
         return values[0]
     same_shape(*values)
-    no_variants(values[0])
+    if is_variant(values[0]):
+        return functools.reduce(lists.added, values)
     return sum(map(widened, values[1:]), widened(values[0]))
 
 

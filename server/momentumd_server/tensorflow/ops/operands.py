@@ -7,8 +7,7 @@ import numpy as np
 
 from momentumd_protos.dtypes import Array, DType, is_half
 from momentumd_protos.errors import InvalidArgument
-from momentumd_server.tensorflow.errors import Unimplemented
-from momentumd_server.tensorflow.tensors import OBJECT, bounded
+from momentumd_server.tensorflow.tensors import OBJECT, VARIANT, bounded, number_of
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -83,7 +82,5 @@ def extremes(dtype: DType) -> tuple[Any, Any]:
     return -highest, highest
 
 
-def no_variants(value: Array) -> None:
-    """For ops that would have to look inside one."""
-    if value.dtype == OBJECT and value.size and not isinstance(value.flat[0], bytes):
-        raise Unimplemented("momentumd cannot apply this op to variants or resources", "BAD_DTYPE")
+def is_variant(value: Array) -> bool:
+    return value.dtype == OBJECT and number_of(value) == VARIANT

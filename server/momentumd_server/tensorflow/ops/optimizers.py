@@ -200,8 +200,8 @@ def _shrunk(value: Array, amount: Any) -> Any:
 
 @op(*_forms("SparseApplyAdagradDA"))
 async def sparse_dual_averaging(
-    var: Variable, accum: Variable, squared: Variable, grad: Array, indices: Array | None, lr: Array, l1: Array, l2: Array,
-    global_step: Array,
+    var: Variable, accum: Variable, squared: Variable, grad: Array, indices: Array | None, lr: Array, l1: Array,
+    l2: Array, global_step: Array,
 ) -> None:  # fmt: skip
     lr, l1, l2, count = _scalars(lr, l1, l2, global_step.astype(widened(lr).dtype))
 
@@ -269,8 +269,8 @@ async def centered_rms_prop(
 
 @op(*_forms("SparseApplyFtrlV2"))
 async def sparse_ftrl_v2(
-    var: Variable, accum: Variable, linear: Variable, grad: Array, indices: Array | None, lr: Array, l1: Array, l2: Array,
-    shrinkage: Array, lr_power: Array, *, multiply_linear_by_lr: bool,
+    var: Variable, accum: Variable, linear: Variable, grad: Array, indices: Array | None, lr: Array, l1: Array,
+    l2: Array, shrinkage: Array, lr_power: Array, *, multiply_linear_by_lr: bool,
 ) -> None:  # fmt: skip
     lr, l1, l2, shrinkage, lr_power = _scalars(lr, l1, l2, shrinkage, lr_power)
     require(lr > 0 or (multiply_linear_by_lr and lr == 0), "lr must be positive")
@@ -291,8 +291,8 @@ async def sparse_ftrl_v2(
 
 @op(*_forms("SparseApplyFtrl"))
 async def sparse_ftrl(
-    var: Variable, accum: Variable, linear: Variable, grad: Array, indices: Array | None, lr: Array, l1: Array, l2: Array,
-    lr_power: Array, *, multiply_linear_by_lr: bool,
+    var: Variable, accum: Variable, linear: Variable, grad: Array, indices: Array | None, lr: Array, l1: Array,
+    l2: Array, lr_power: Array, *, multiply_linear_by_lr: bool,
 ) -> None:  # fmt: skip
     rest = lr, l1, l2, np.zeros_like(l2), lr_power
     await sparse_ftrl_v2(var, accum, linear, grad, indices, *rest, multiply_linear_by_lr=multiply_linear_by_lr)
@@ -309,8 +309,8 @@ async def ftrl_v2(
 
 @op(*_forms("ApplyFtrl"))
 async def ftrl(
-    var: Variable, accum: Variable, linear: Variable, grad: Array, lr: Array, l1: Array, l2: Array, lr_power: Array,
-    *, multiply_linear_by_lr: bool,
+    var: Variable, accum: Variable, linear: Variable, grad: Array, lr: Array, l1: Array, l2: Array, lr_power: Array, *,
+    multiply_linear_by_lr: bool,
 ) -> None:  # fmt: skip
     await sparse_ftrl(var, accum, linear, grad, None, lr, l1, l2, lr_power, multiply_linear_by_lr=multiply_linear_by_lr)
 

@@ -5,7 +5,7 @@ from momentumd_protos.errors import InvalidArgument
 from momentumd_server.tensorflow.ops.table import Site, op
 
 
-@op("Const", "HostConst")
+@op("Const")
 def constant(*, value: Array) -> Array:
     return value
 

@@ -8,7 +8,8 @@ import numpy as np
 from momentumd_protos.dtypes import Array, DType
 from momentumd_server.tensorflow.computing import compute
 from momentumd_server.tensorflow.errors import Unimplemented
-from momentumd_server.tensorflow.ops.operands import axis_in, fits, no_variants, require, scalar, vector, widened, zeros
+from momentumd_server.tensorflow.ops import lists
+from momentumd_server.tensorflow.ops.operands import axis_in, fits, is_variant, require, scalar, vector, widened, zeros
 from momentumd_server.tensorflow.ops.table import op
 from momentumd_server.tensorflow.tensors import OBJECT, bounded
 
@@ -102,7 +103,8 @@ def fill(shape: Array, value: Array) -> Array:
 
 @op("ZerosLike")
 def zeros_like(value: Array) -> Array:
-    no_variants(value)
+    if is_variant(value):
+        return lists.zeros_like(value)
     return np.broadcast_to(zeros((), value.dtype), value.shape)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.errors import InvalidArgument, NotFound
 from momentumd_server.tensorflow.errors import OutOfRange
+from momentumd_server.tensorflow.ops.operands import zeros
 from momentumd_server.tensorflow.ops.table import Site, op
 from momentumd_server.tensorflow.tensors import Handle, boxed
 from momentumd_server.tensorflow.variables import Variable, update
@@ -104,6 +105,20 @@ async def count_up_to(variable: Variable, *, limit: int) -> Array:
 
     await update([variable], change)
     return before[0]
+
+
+@op("TemporaryVariable")
+async def temporary_variable(*, shape: tuple[int, ...], dtype: DType, site: Site) -> Array:
+    handle = new_handle(site, b"", ANONYMOUS.encode(), site.name.encode())
+    await Variable(site.resources, handle).assign(zeros(shape, dtype))
+    return boxed(handle)
+
+
+@op("DestroyTemporaryVariable")
+async def destroy_temporary_variable(variable: Variable, *, site: Site) -> Array:
+    value = await variable.read()
+    await site.resources.delete(site.resources.key(variable.handle))
+    return value
 
 
 @op("DisableCopyOnRead")
