@@ -8,7 +8,14 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.message import Message
 
-from momentumd_protos.errors import DeadlineExceeded, Error, FailedPrecondition, Unavailable, error_for
+from momentumd_protos.errors import (
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    ResourceExhausted,
+    Unavailable,
+    error_for,
+)
 from momentumd_protos.v1 import master_pb2, worker_pb2
 
 PROTOCOL_VERSION = 1
@@ -72,6 +79,12 @@ METHODS = {
     for service in file.services_by_name.values()
     for method in service.methods
 }
+
+
+def check_length(message: bytes) -> None:
+    """For a server whose own limit is higher, for TensorFlow's sake."""
+    if len(message) > MESSAGE_BYTES_MAX:
+        raise ResourceExhausted(f"a message has {len(message)} bytes; the limit is {MESSAGE_BYTES_MAX}", "TOO_LARGE")
 
 
 def check_protocol_version(version: int, peer: str) -> None:

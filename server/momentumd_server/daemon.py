@@ -20,6 +20,7 @@ from momentumd_server.devices.inventory import Inventory
 from momentumd_server.durability.directory import StateDirectory
 from momentumd_server.durability.keeper import DiskKeeper
 from momentumd_server.monitoring.counters import Counters
+from momentumd_server.monitoring.grpc_counts import GrpcCounts
 from momentumd_server.monitoring.health import Health, Phase
 from momentumd_server.monitoring.monitor import Monitor
 from momentumd_server.monitoring.systemd import Systemd
@@ -36,6 +37,7 @@ from momentumd_server.rpc.presence import Presence
 from momentumd_server.rpc.registrar import Registrar
 from momentumd_server.rpc.roll_call import RollCaller
 from momentumd_server.rpc.sessions import Sessions
+from momentumd_server.rpc.tensorflow_door import TensorFlowDoor
 from momentumd_server.rpc.worker import Worker
 from momentumd_server.runtime.runtime import DEFAULT_TIMEOUT_S, Runtime
 from momentumd_server.settings import Settings
@@ -108,6 +110,7 @@ class Daemon:
             await asyncio.wait_for(self._runtime.drain(), drain_s)
         except TimeoutError:
             log.warning("%d requests did not finish in %g s", self._runtime.running, drain_s)
+        self._tensorflow.abort_steps()
         for chore in chores:
             chore.cancel()
         if self._keeper and not await self._keeper.close() and self._ending is Ending.STOPPED:
@@ -139,7 +142,7 @@ class Daemon:
         self._cleanup.push_async_callback(lanes.stop)
         lanes.start(settings.lanes, Address(host, settings.lane_port))
         timeout_s = self.config.operation_timeout_s or DEFAULT_TIMEOUT_S
-        self._server = GrpcServer(self._task, settings.limits, timeout_s, settings.security)
+        self._server = GrpcServer(self._task, settings.limits, timeout_s, settings.security, settings.serves_tensorflow)
         self.config = config = _bound(self.config, self._server)
 
         self._peers = peers = Peers(settings.security)
@@ -158,7 +161,11 @@ class Daemon:
         master |= ClusterBackups(sessions, peers).handlers()
         master |= Forwarder(sessions, peers, worker).handlers() | tensor_handlers(sessions, peers, dict(master))
         self._monitor.watch(runtime, counters, self._keeper)
-        await self._server.start({**peers.local, **master})
+        self._tensorflow = door = TensorFlowDoor(settings, config, runtime, sessions.checked_address, master)
+        self._cleanup.push_async_callback(door.close)
+        self.in_use.append(door.has_clients)
+        await door.recover()
+        await self._server.start({**peers.local, **master}, door.grpc_handlers(GrpcCounts()))
         self._cleanup.push_async_callback(self._server.stop, 1.0)
 
     async def _keep_house(self) -> None:
@@ -170,6 +177,7 @@ class Daemon:
             self._runtime.staging.trim()
             await self._registrar.sweep()
             await self._peers.close_idle()
+            await self._tensorflow.sweep()
 
     async def _watch_surroundings(self) -> None:
         """The credentials, and the parent process."""

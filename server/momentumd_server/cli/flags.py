@@ -90,6 +90,9 @@ class ServeFlags:
     require_client_cert: Annotated[
         bool, option("--require-client-cert", "Ask for a certificate as well as a token.", "Security")
     ] = False
+    no_tensorflow: Annotated[
+        bool, option("--no-tensorflow", "Refuse stock TensorFlow, as a secured daemon does.", "Security")
+    ] = False
     insecure: Annotated[
         bool, option("--insecure", "Listen beyond loopback without TLS and authentication.", "Security")
     ] = False
@@ -170,6 +173,7 @@ class ServeFlags:
             self.parent_pid,
             self.exit_when_idle,
             self._checkpoint_root(),
+            serves_tensorflow=not (self.no_tensorflow or tls or self.token_file),
         )
 
     def _limits(self) -> Limits:

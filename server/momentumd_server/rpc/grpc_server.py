@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import grpc
@@ -28,17 +28,37 @@ _SERVICES = sorted({method.service for method in wire.METHODS.values()})
 _DETAILS_BYTES_MAX = 2000  # A status travels percent-encoded in metadata, which peers limit to 8 KiB.
 
 
+def set_status(context: Any, error: Exception, task: str, method: str) -> None:
+    if isinstance(error, grpc.aio.BaseError | asyncio.InvalidStateError):  # The caller has gone.
+        error = Unavailable("the call was cut off", "UNREACHABLE")
+    elif not isinstance(error, Error):
+        log.error("%s failed", method, exc_info=error)
+        error = Error(f"{task} failed in {method}: {error!r}; see its log")
+    context.set_trailing_metadata([(wire.REASON_KEY, error.reason)])
+    context.set_code(error.code)
+    context.set_details(str(error).encode()[:_DETAILS_BYTES_MAX].decode(errors="ignore"))
+
+
+def _options(limits: Limits, serves_tensorflow: bool) -> list[tuple[str, int]]:
+    options = dict(wire.SERVER_OPTIONS) | {"grpc.max_allowed_incoming_connections": limits.connections}
+    if serves_tensorflow:  # It sends a tensor as one message, and all the calls of a step at once.
+        options["grpc.max_receive_message_length"] = min(max(limits.request_bytes, wire.MESSAGE_BYTES_MAX), 2**31 - 1)
+        options["grpc.max_send_message_length"] = -1
+        options["grpc.server.max_pending_requests"] = options["grpc.server.max_pending_requests_hard_limit"] = 65_536
+    return list(options.items())
+
+
 class GrpcServer:
-    def __init__(self, task: str, limits: Limits, default_timeout_s: float, security: Security) -> None:
+    def __init__(
+        self, task: str, limits: Limits, default_timeout_s: float, security: Security, serves_tensorflow: bool
+    ) -> None:
         self._task = task
         self._limits = limits
         self._default_timeout_s = default_timeout_s
         self._security = security
         self._calls = 0
         self._streams: dict[Stream, asyncio.Task[Any] | None] = {}
-        self._server = grpc.aio.server(
-            options=[*wire.SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", limits.connections)]
-        )
+        self._server = grpc.aio.server(options=_options(limits, serves_tensorflow))
         self._health = health.aio.HealthServicer()
 
     def bind(self, address: str) -> int:
@@ -62,7 +82,8 @@ class GrpcServer:
         )
         return self._server.add_secure_port(address, credentials)
 
-    async def start(self, handlers: Mapping[str, Handler]) -> None:
+    async def start(self, handlers: Mapping[str, Handler], other_services: Sequence[Any]) -> None:
+        self._server.add_generic_rpc_handlers(other_services)
         for service in _SERVICES:
             methods = {
                 method.name: self._method_handler(method, handlers[method.name])
@@ -98,6 +119,7 @@ class GrpcServer:
                 deadline = self._admit(method, context)
                 if method.streams:
                     return await self._serve_stream(handler, context, deadline)
+                wire.check_length(message)
                 if method.request is Frame:
                     return await handler(message, deadline)
                 try:
@@ -105,20 +127,11 @@ class GrpcServer:
                 except DecodeError:
                     raise InvalidArgument(f"the message is not a {method.request.__name__}", "BAD_MESSAGE") from None
                 return (await handler(request, deadline)).SerializeToString()
-            except Error as error:
-                failure = error
-            except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The caller has gone.
-                failure = Unavailable("the call was cut off", "UNREACHABLE")
             except Exception as error:
-                log.exception("%s failed", method.name)
-                failure = Error(f"{self._task} failed in {method.name}: {error!r}; see its log")
+                set_status(context, error, self._task, method.name)
+                return None if method.streams else b""
             finally:
                 self._calls -= 1
-            details = str(failure).encode()[:_DETAILS_BYTES_MAX].decode(errors="ignore")
-            context.set_trailing_metadata([(wire.REASON_KEY, failure.reason)])
-            context.set_code(failure.code)
-            context.set_details(details)
-            return None if method.streams else b""
 
         return (
             grpc.stream_stream_rpc_method_handler(handle)

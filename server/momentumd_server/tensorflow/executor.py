@@ -60,7 +60,7 @@ class Execution:
                 future.cancel()
         results = [self._results.get(index) for index in range(self._program.result_count)]
         if dead := [index for index, each in enumerate(results) if each is None]:
-            raise InvalidArgument(f"result {dead[0]} has no value: it lies on a branch that was not taken", "DEAD")
+            raise Error(f"result {dead[0]} has no value: it lies on a branch that was not taken", "DEAD")
         return [each for each in results if each is not None]
 
     async def _run_all(self) -> None:
@@ -85,13 +85,14 @@ class Execution:
             turn_ends_s = time.monotonic() + _TURN_S
 
     async def _start(self, instruction: Instruction, iteration: Iteration, inputs: list[Any], is_dead: bool) -> None:
-        role, outputs = instruction.role, None
+        role = instruction.role
+        outputs: Outputs
         if is_dead and not instruction.runs_dead:
             return self._finish(instruction, iteration, None)
-        if instruction.references and not is_dead:
-            if (gathered := await _read_references(instruction, inputs)) is not None:
-                return self._finish(instruction, iteration, [gathered])
-        if role is _KERNEL:
+        gathered = await _read_references(instruction, inputs) if instruction.references and not is_dead else None
+        if gathered is not None:
+            outputs = [gathered]
+        elif role is _KERNEL:
             if instruction.kernel.waits:
                 return self._wait_for(instruction, iteration, instruction.kernel.run(inputs))
             if (outputs := instruction.kernel.run_if_quick(inputs)) is None:

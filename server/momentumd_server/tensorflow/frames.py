@@ -28,7 +28,7 @@ class Frame:
     def __init__(self, parent: Iteration | None = None, enter: Instruction | None = None, enter_count: int = 0) -> None:
         self.parent = parent
         self.name = enter.frame if enter else b""
-        self.id = _combine(parent.frame.id, _combine(parent.number, _hash(self.name))) if parent else 0
+        self.id: int = _combine(parent.frame.id, _combine(parent.number, _hash(self.name))) if parent else 0
         self.parallel_iterations = enter.parallel_iterations if enter else 1
         self.enters_left = enter_count
         self.iterations = deque([Iteration(self, 0)])  # Those that are not over, in order.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from momentumd_protos.dtypes import Array
-from momentumd_protos.errors import InvalidArgument, ResourceExhausted
+from momentumd_protos.errors import Error, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from momentumd_protos.tensorflow.graph_pb2 import AttrValue, TensorShapeProto
 from momentumd_server.tensorflow import tensors
 from momentumd_server.tensorflow.computing import QUICK_BYTES_MAX, compute, quietly
@@ -58,6 +58,13 @@ def missing_op(op: str, node: str, task: str, detail: str = "") -> Unimplemented
     )
 
 
+def _class_for_uninitialized(op: str, takes_reference: bool) -> type[Error]:
+    """TensorFlow's classes, odd as they are."""
+    if takes_reference or "ReadVariable" in op:
+        return FailedPrecondition
+    return Error if "Apply" in op else NotFound
+
+
 class Kernel:
     """Raises Unimplemented when it is made, if it could not run."""
 
@@ -82,6 +89,7 @@ class Kernel:
         self._function = functools.partial(entry.function, **bound, **({"site": site} if "site" in keywords else {}))
         self._resources = site.resources
         self._heavy = entry.heavy
+        self._uninitialized = _class_for_uninitialized(op, any(each.is_ref for each in signature.inputs))
         self._is_coroutine = inspect.iscoroutinefunction(entry.function)
         self.waits = entry.waits
         self.input_dtypes = [OBJECT if arg.is_ref else tensors.dtype_of(n) for arg, numbers in inputs for n in numbers]
@@ -107,6 +115,10 @@ class Kernel:
             return await compute(math.inf if self._heavy else sum(each.nbytes for each in inputs), self._call, inputs)
         except (*_BAD_INPUT, MemoryError) as error:
             raise _as_status(error) from None
+        except FailedPrecondition as error:
+            if error.reason != "UNINITIALIZED":
+                raise
+            raise self._uninitialized(str(error), error.reason) from None
 
     def _call(self, inputs: Sequence[Array]) -> list[Array]:
         return self._unpack(self._function(*self._pack(inputs)), inputs)

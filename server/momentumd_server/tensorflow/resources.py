@@ -62,7 +62,7 @@ class Resources:
         return found
 
     def tie_to(self, handle: Handle) -> None:
-        """An anonymous resource lasts as long as its first handle, which the client keeps until it has no use for it."""
+        """An anonymous resource lasts as long as its first handle, which the client keeps while it needs it."""
         weakref.finalize(handle, _soon, asyncio.get_running_loop(), self, self.key(handle)).atexit = False
 
     async def delete(self, key: Key) -> bool:

@@ -195,7 +195,8 @@ async def update(variables: Sequence[Variable], change: Callable[..., object], r
     """
     async with _locked(variables):
         values, storage = [each._value() for each in variables], variables[0]._resources.storage
-        distinct, places = None, []
+        distinct: Array | None = None
+        places: list[Array] = []
         if rows is not None:
             ids, *_ = [each._checked(rows) for each in variables]
             distinct, *places = np.unique(ids, return_inverse=True)

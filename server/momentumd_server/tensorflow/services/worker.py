@@ -107,7 +107,7 @@ class WorkerService:
                 values = []
                 for key in request.recv_key:
                     if not (sent := rendezvous.receive(key)).done() or (value := sent.result()) is None:
-                        raise InvalidArgument(f"The tensor returned for {key} was not valid", "DEAD")
+                        raise Error(f"The tensor returned for {key} was not valid", "DEAD")
                     values.append(value)
             return named_tensors(1, request.recv_key, values)
         except Error as error:
