@@ -42,7 +42,11 @@ class Distributed:
         incarnations = {each.name: each.incarnation for each in devices}
         for node, device in place(nodes, list(incarnations), default_device, config.allow_soft_placement).items():
             node.device = device
-        parts = split(nodes, incarnations)
+        # A stock task keeps one kernel for each stateful node's name in a session, whichever graph it is in.
+        prefix = f"graph{secrets.token_hex(6)}/"
+        for node in () if shares_state else nodes:
+            node.name = prefix + node.name
+        parts = split(nodes, incarnations, prefix + "split/")
         prepared = cls(session, session.compile(parts.pop(session.task, []), shares_state))
 
         async def register(task: str) -> None:

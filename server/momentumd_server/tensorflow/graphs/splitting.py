@@ -19,15 +19,15 @@ _EMPTY_TENSOR = {
 }
 
 
-def split(nodes: Sequence[Node], incarnations: Mapping[str, int]) -> dict[str, list[Node]]:
-    """It changes the nodes. `incarnations` has each device's."""
+def split(nodes: Sequence[Node], incarnations: Mapping[str, int], prefix: str) -> dict[str, list[Node]]:
+    """It changes the nodes. `incarnations` has each device's, and new nodes' names start with `prefix`."""
     for node in nodes:  # These edges carry a value in only some iterations, and a _Recv would wait in all.
         if node.op in MERGES:
             for source, _ in node.inputs:
                 if source.op in ENTERS | NEXT_ITERATIONS:
                     source.device = node.device
     parts: dict[str, list[Node]] = {}
-    for node in _Splitter(nodes, incarnations).nodes if len({each.device for each in nodes}) > 1 else nodes:
+    for node in _Splitter(nodes, incarnations, prefix).nodes if len({each.device for each in nodes}) > 1 else nodes:
         parts.setdefault(task_of(node.device), []).append(node)
     return parts
 
@@ -53,7 +53,8 @@ def _frames_of(nodes: Sequence[Node]) -> dict[Node, Frame]:
 
 
 class _Splitter:
-    def __init__(self, nodes: Sequence[Node], incarnations: Mapping[str, int]) -> None:
+    def __init__(self, nodes: Sequence[Node], incarnations: Mapping[str, int], prefix: str) -> None:
+        self._prefix = prefix
         self.nodes = list(nodes)
         self._incarnations = incarnations
         self._frames = _frames_of(nodes)
@@ -66,7 +67,9 @@ class _Splitter:
             node.controls = [self._brought((each, _CONTROL), node.device)[0] for each in node.controls]
 
     def _add(self, op: str, device: str, attrs: dict[str, AttrValue], *inputs: Edge) -> Node:
-        self.nodes.append(node := Node(f"split/{op.strip('_')}.{len(self.nodes)}", op, attrs, device, list(inputs)))
+        self.nodes.append(
+            node := Node(f"{self._prefix}{op.strip('_')}.{len(self.nodes)}", op, attrs, device, list(inputs))
+        )
         return node
 
     def _brought(self, edge: Edge, device: str) -> Edge:

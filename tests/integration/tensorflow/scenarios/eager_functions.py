@@ -62,4 +62,4 @@ def run(cluster, work_dir):
 
     yield "out_of_range", error_of(out_of_range)
     tf.experimental.async_clear_error()
-    yield "usable_afterwards", hits.assign_add([1, 1, 1, 1]).numpy()
+    yield "usable_afterwards", grown.assign(offset).numpy()
