@@ -81,6 +81,8 @@ class Cluster:
         positions: dict[str, int] = {}
         tasks: dict[TaskName, Address] = {}
         for position, (name, members) in enumerate(jobs):
+            if name in ("", None):
+                raise InvalidArgument(f"job[{position}] has no name; give it one, such as ps", "BAD_JOB_NAME")
             with errors_at(f"job[{position}]"):
                 job = check_job_name(name)
             if positions.setdefault(job, position) != position:

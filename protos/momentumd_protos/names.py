@@ -168,6 +168,16 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
+    def is_ip(self) -> bool:
+        return _ip_literal(self.host) is not None
+
+    @property
+    def is_wildcard(self) -> bool:
+        """Whether it stands for every interface: an address to listen on, but not one to dial."""
+        literal = _ip_literal(self.host)
+        return literal is not None and literal.is_unspecified
+
+    @property
     def is_loopback(self) -> bool:
         """Whether the host is loopback on its face. No name is resolved."""
         literal = _ip_literal(self.host)

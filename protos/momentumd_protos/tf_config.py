@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from momentumd_protos.cluster import Cluster, errors_at, parse_task_index
@@ -16,6 +16,7 @@ _EXAMPLE = '{"cluster": {"ps": ["host:2222"]}, "task": {"type": "ps", "index": 0
 class TfConfig:
     cluster: Cluster | None
     task: TaskName | None  # May lie outside the cluster, as an evaluator does.
+    sparse: bool = field(default=False, compare=False)  # Kubeflow's form, which may leave tasks out.
 
 
 def parse_tf_config(text: str) -> TfConfig:
@@ -35,7 +36,16 @@ def parse_tf_config(text: str) -> TfConfig:
             task = _read_task(config.get("task"), cluster)
         if cluster and task and jobs is sparse_jobs and isinstance(jobs.get(task.job), list):
             cluster = _renumber_lone_task(cluster, task)
-        return TfConfig(cluster, task)
+        return TfConfig(cluster, task, sparse=cluster is not None and jobs is sparse_jobs)
+
+
+def format_tf_config(cluster: Cluster, task: TaskName) -> str:
+    """Jobs are lists, which every reader of the variable takes, unless their indices have gaps."""
+    jobs = {
+        job: list(tasks.values()) if str(len(tasks) - 1) == next(reversed(tasks)) else tasks
+        for job, tasks in cluster.to_dict().items()
+    }
+    return json.dumps({"cluster": jobs, "task": {"type": task.job, "index": task.index}})
 
 
 def parse_json(text: str) -> Any:

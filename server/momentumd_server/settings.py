@@ -25,3 +25,4 @@ class Settings:
     parent_pid: int | None = None
     idle_exit_s: float | None = None
     checkpoint_root: Path | None = None
+    resolve_timeout_s: float = 60.0

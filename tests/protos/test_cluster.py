@@ -52,7 +52,7 @@ def test_moving_a_task_leaves_the_original_alone():
         ({"job": [{"name": "ps"}, {"name": "ps"}]}, "DUPLICATE_JOB", "job[0] and job[1]"),
         ({"job": [{"name": "ps", "task": {}}]}, "UNKNOWN_FIELD", "job[0] has no field 'task'"),
         ({"p/s": ["a:1"]}, "BAD_JOB_NAME", "'p/s'"),
-        ({"job": [{"name": "ps"}, {"tasks": {"0": "a:1"}}]}, "BAD_JOB_NAME", "job[1]: ''"),
+        ({"job": [{"name": "ps"}, {"tasks": {"0": "a:1"}}]}, "BAD_JOB_NAME", "job[1] has no name"),
         ({"ps": {-1: "a:1"}}, "BAD_TASK_INDEX", "job ps: -1"),
         ({"ps": {True: "a:1"}}, "BAD_TASK_INDEX", "job ps: True"),
         ({"ps": "a:1"}, "BAD_CLUSTER", "job ps must be a list"),

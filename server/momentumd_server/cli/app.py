@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from momentumd_protos import __version__
-from momentumd_server.cli import certs, cluster, daemons, state
+from momentumd_server.cli import certs, cluster, daemons, launch, state
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
@@ -27,6 +27,7 @@ def _root(
 
 app.command()(daemons.serve)
 app.command()(daemons.check)
+app.command()(launch.launch)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(daemons.up)
 for _command in (
     cluster.devices,

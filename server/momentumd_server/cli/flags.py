@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from momentumd_protos.cluster import errors_at
+from momentumd_protos.cluster import TASKS_MAX, errors_at
 from momentumd_protos.credentials import TLS
 from momentumd_protos.errors import InvalidArgument
-from momentumd_protos.names import Address
+from momentumd_protos.names import PORT_MAX, Address
 from momentumd_server.cli.options import option
 from momentumd_server.config import load_task_config, parse_emulate, parse_size
 from momentumd_server.config.limits import Limits
 from momentumd_server.config.security import Security, SecurityFiles
+from momentumd_server.config.sources import DEFAULT_ADDRESS
 from momentumd_server.devices.inventory import Emulation
 from momentumd_server.durability.options import Durability, Mode
 from momentumd_server.monitoring.counters import LANES
@@ -40,6 +41,18 @@ def _port(flag: str, help_text: str) -> Any:
 class ServeFlags:
     server_def: Annotated[Path | None, option("--server-def", "A ServerDef: text, JSON or binary.", "Task")] = None
     cluster: Annotated[Path | None, option("--cluster", 'A ClusterDef, or {"ps": ["host:port"]}.', "Task")] = None
+    slurm: Annotated[
+        str | None, option("--slurm", "Deal this Slurm step's tasks to these jobs.", "Task", metavar="ps=N,worker=N")
+    ] = None
+    slurm_port: Annotated[
+        int, option("--slurm-port", "The port of each node's first task.", "Task", min=1, max=65535, metavar="PORT")
+    ] = DEFAULT_ADDRESS.port
+    ps_tasks: Annotated[
+        int | None,
+        option(
+            "--ps-tasks", "How many ps tasks there are, under Kubeflow's sparseCluster.", "Task", min=1, max=TASKS_MAX
+        ),
+    ] = None
     job: Annotated[str | None, option("--job", "This task's job.", "Task")] = None
     task: Annotated[int | None, option("--task", "This task's index.", "Task")] = None
     daemon_jobs: Annotated[
@@ -55,6 +68,9 @@ class ServeFlags:
     listen: Annotated[
         str | None, option("--listen", "Where to listen, if not on the task's address.", "Network", metavar="HOST:PORT")
     ] = None
+    resolve_timeout: Annotated[
+        float, _seconds("--resolve-timeout", "Wait this long for the task's own name to lead here.", "Network")
+    ] = Settings.resolve_timeout_s
     lanes: Annotated[str, option("--lanes", "The lanes to offer: shm, tcp, both, or none.", "Network")] = "shm,tcp"
     lane_port: Annotated[int, _port("--lane-port", "The TCP lane's port; 0 picks a free one.")] = 0
     spin: Annotated[
@@ -146,6 +162,9 @@ class ServeFlags:
         config = load_task_config(
             server_def=self.server_def,
             cluster=self.cluster,
+            slurm=self.slurm,
+            slurm_port=self.slurm_port,
+            ps_tasks=self.ps_tasks,
             job=self.job,
             task=self.task,
             listen=self.listen,
@@ -156,7 +175,7 @@ class ServeFlags:
         files = SecurityFiles(tls, self.token_file, self.read_token_file, self.require_client_cert)
         files.check(config.listen, self.insecure)
         unit = "MiB" if self.emulate_memory.strip().isdigit() else ""
-        return Settings(
+        settings = Settings(
             config,
             self._limits(),
             Security(files),
@@ -170,6 +189,30 @@ class ServeFlags:
             self.parent_pid,
             self.exit_when_idle,
             self._checkpoint_root(),
+            self.resolve_timeout,
+        )
+        return settings if self.slurm is None else self._apart_from_other_ranks(settings)
+
+    def _apart_from_other_ranks(self, settings: Settings) -> Settings:
+        """Slurm gives every task the same flags, so each takes ports and a folder of its own from them."""
+        config, durability = settings.config, settings.durability
+        place = config.cluster.tasks[config.task].port - self.slurm_port
+
+        def own(port: int, flag: str) -> int:
+            if port + place > PORT_MAX:
+                raise InvalidArgument(f"{flag}: {port} leaves no port for task {place} of this node", "BAD_FLAG")
+            return port and port + place
+
+        if self.listen:
+            config = replace(config, listen=Address(config.listen.host, own(config.listen.port, "--listen")))
+        if durability:
+            durability = replace(durability, folder=durability.folder / f"{config.task.job}-{config.task.index}")
+        return replace(
+            settings,
+            config=config,
+            durability=durability,
+            lane_port=own(self.lane_port, "--lane-port"),
+            metrics_port=self.metrics_port and own(self.metrics_port, "--metrics-port"),
         )
 
     def _limits(self) -> Limits:

@@ -50,7 +50,8 @@ def _fill(message: Any, source: Entry, path: str) -> Iterator[str]:
         # Text repeats a field by naming it again. JSON can only do so by mistake, in two spellings.
         if not is_repeated(field) or isinstance(source.value, dict):
             _refuse_repeat(first_seen, name, entry, field_path)
-        if entry.value is None:
+        # Null means the default, but here it is a template that was never filled, and would make every task task 0.
+        if entry.value is None and name != "task_index":
             continue
         if is_map(field):
             yield from _fill_map(getattr(message, name), field, entry, field_path, first_seen)

@@ -20,8 +20,9 @@ FILE_BYTES_MAX = 4 * 2**20
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 # Strings are matched too, so that what is inside one, as in "grpc://host:1", is passed over.
 _STRING = r"""(?P<string>"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?)"""
+# The fence of a block that was pasted from Markdown counts as a comment.
 _COMMENT_OR_ODD_SPACE = re.compile(
-    _STRING + r"|(?:#|//).*|/\*(?s:.*?)(?:\*/|(?P<unclosed>\Z))|[^\S \n]|[\ufeff\u200b\x1a]"
+    _STRING + r"|(?:#|//).*|```\w*|/\*(?s:.*?)(?:\*/|(?P<unclosed>\Z))|[^\S \n]|[\ufeff\u200b\x1a]"
 )
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[]}])")
 

@@ -3,8 +3,9 @@
 import re
 from fractions import Fraction
 
+from momentumd_protos.cluster import TASKS_MAX
 from momentumd_protos.errors import InvalidArgument
-from momentumd_protos.names import quoted
+from momentumd_protos.names import check_job_name, quoted
 from momentumd_server.config.device_options import DEVICES_PER_TYPE_MAX
 
 _UNIT_BYTES = {"": 1, "b": 1} | {
@@ -41,6 +42,21 @@ def parse_emulate(text: str) -> dict[str, int]:
             raise _bad_emulate(f"{count} {device_type}s are too many; the limit is {DEVICES_PER_TYPE_MAX}")
         counts[device_type] = count
     return counts
+
+
+def parse_job_sizes(text: str) -> dict[str, int]:
+    """The number of tasks in each job, in the order written, from `ps=2,worker=4`."""
+    sizes: dict[str, int] = {}
+    for item in filter(str.strip, text.split(",")):
+        match = re.fullmatch(r"([^=\s]+) *= *([0-9]{1,10})", item.strip())
+        if match is None:
+            raise InvalidArgument(f"cannot read {quoted(item)}; write it like ps=2,worker=4", "BAD_FLAG")
+        if check_job_name(match[1]) in sizes:
+            raise InvalidArgument(f"job {match[1]} is given twice; keep one", "DUPLICATE_JOB")
+        sizes[match[1]] = int(match[2])
+    if not 0 < sum(sizes.values()) <= TASKS_MAX:
+        raise InvalidArgument(f"{quoted(text)} must have from 1 to {TASKS_MAX} tasks", "BAD_FLAG")
+    return sizes
 
 
 def _bad_emulate(message: str) -> InvalidArgument:

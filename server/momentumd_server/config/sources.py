@@ -1,6 +1,7 @@
-"""Finds the cluster and the task: in a ServerDef, a cluster file, TF_CONFIG, or nowhere."""
+"""Finds the cluster and the task: in a ServerDef, a cluster file, a Slurm step, TF_CONFIG, or nowhere."""
 
 import difflib
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,8 @@ from momentumd_protos.names import Address, TaskName, quoted
 from momentumd_protos.tf_config import parse_tf_config
 from momentumd_protos.v1 import config_pb2
 from momentumd_server.config.files import read_cluster, read_server_def
+from momentumd_server.config.kubeflow import complete_sparse_cluster
+from momentumd_server.config.slurm import read_slurm_step
 
 DEFAULT_TASK = TaskName("ps", 0)
 DEFAULT_ADDRESS = Address("127.0.0.1", 2222)
@@ -30,19 +33,33 @@ class Source:
 
 
 def read_source(
-    server_def: Path | None, cluster: Path | None, environ: Mapping[str, str], listen: Address | None
+    server_def: Path | None,
+    cluster: Path | None,
+    environ: Mapping[str, str],
+    listen: Address | None,
+    *,
+    slurm: str | None = None,
+    slurm_port: int = DEFAULT_ADDRESS.port,
+    ps_tasks: int | None = None,
 ) -> Source:
-    """A file wins over TF_CONFIG, which a scheduler may have set for some other program."""
-    if server_def is not None and cluster is not None:
-        raise InvalidArgument("--server-def and --cluster both give a cluster; keep one", "CONFLICTING_SOURCES")
+    """A flag wins over TF_CONFIG, which a scheduler may have set for some other program."""
+    flags = {"--server-def": server_def, "--cluster": cluster, "--slurm": slurm}
+    given = [flag for flag, value in flags.items() if value is not None]
+    if len(given) > 1:
+        raise InvalidArgument(f"{given[0]} and {given[1]} both give a cluster; keep one", "CONFLICTING_SOURCES")
+    if slurm is not None:
+        with errors_at("--slurm"):
+            step = read_slurm_step(slurm, slurm_port, environ)
+        job, index = (step.task.job, step.task.index) if step.task else (None, None)
+        return Source("--slurm", step.cluster, job, index)
     if server_def is not None:
         return _from_server_def(server_def)
     if cluster is not None:
         with errors_at(cluster):
             tasks, ignored = read_cluster(cluster)
         return Source(str(cluster), tasks, ignored=ignored)
-    return _from_tf_config(environ.get("TF_CONFIG", "")) or Source(
-        "with no --server-def, --cluster or TF_CONFIG", Cluster({DEFAULT_TASK: listen or DEFAULT_ADDRESS})
+    return _from_tf_config(environ.get("TF_CONFIG", ""), ps_tasks) or Source(
+        "with no --server-def, --cluster or TF_CONFIG", Cluster({DEFAULT_TASK: _dialable(listen or DEFAULT_ADDRESS)})
     )
 
 
@@ -90,7 +107,7 @@ def _from_server_def(path: Path) -> Source:
     return Source(str(path), cluster, job, index, settings=settings, ignored=ignored)
 
 
-def _from_tf_config(text: str) -> Source | None:
+def _from_tf_config(text: str, ps_tasks: int | None) -> Source | None:
     config = parse_tf_config(text)
     if config.cluster is None:
         if config.task is None:
@@ -98,13 +115,27 @@ def _from_tf_config(text: str) -> Source | None:
         raise InvalidArgument(
             f"TF_CONFIG: {config.task} has no cluster to be in; add one, or unset TF_CONFIG", "EMPTY_CLUSTER"
         )
+    cluster = config.cluster
+    if config.sparse and config.task and [each for each in cluster.tasks if each.job == "ps"] == [config.task]:
+        with errors_at("TF_CONFIG"):
+            cluster = complete_sparse_cluster(cluster, config.task, ps_tasks)
     return Source(
         "TF_CONFIG",
-        config.cluster,
+        cluster,
         job=config.task.job if config.task else None,
         index=config.task.index if config.task else None,
         daemon_jobs=["ps"] if "ps" in config.cluster.jobs else None,
     )
+
+
+def _dialable(listen: Address) -> Address:
+    """Whoever dialled 0.0.0.0 would reach their own machine."""
+    if not listen.is_wildcard:
+        return listen
+    try:
+        return Address(socket.gethostname().lower(), listen.port)
+    except InvalidArgument:  # The kernel takes any text for a name.
+        return Address(DEFAULT_ADDRESS.host, listen.port)
 
 
 def _listed(items: Sequence[object]) -> str:

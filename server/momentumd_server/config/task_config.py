@@ -11,7 +11,7 @@ from momentumd_protos.tf_config import check_protocol
 from momentumd_protos.v1 import config_pb2
 from momentumd_server.config.device_filters import read_device_filters, unused_device_filters
 from momentumd_server.config.device_options import DeviceOptions, read_device_options, unused_device_settings
-from momentumd_server.config.sources import Source, check_job_in_cluster, choose_task, read_source
+from momentumd_server.config.sources import DEFAULT_ADDRESS, Source, check_job_in_cluster, choose_task, read_source
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,9 @@ def load_task_config(
     *,
     server_def: Path | None = None,
     cluster: Path | None = None,
+    slurm: str | None = None,
+    slurm_port: int = DEFAULT_ADDRESS.port,
+    ps_tasks: int | None = None,
     job: str | None = None,
     task: int | None = None,
     listen: str | None = None,
@@ -42,7 +45,9 @@ def load_task_config(
     """Reads what `momentumd serve` was given. Binds nothing, resolves no names and touches no device."""
     with errors_at("--listen"):
         listen_flag = Address.parse(listen) if listen else None
-    source = read_source(server_def, cluster, environ, listen_flag)
+    source = read_source(
+        server_def, cluster, environ, listen_flag, slurm=slurm, slurm_port=slurm_port, ps_tasks=ps_tasks
+    )
     settings, session = source.settings, source.settings.default_session_config
     with errors_at(source.name):
         _check_supported(settings)
@@ -59,7 +64,7 @@ def load_task_config(
         task=own_task,
         cluster=source.cluster,
         listen=listen_flag or bind_address,
-        daemon_jobs=_choose_daemon_jobs(source, daemon_jobs, own_task),
+        daemon_jobs=_jobs_that_serve(source, daemon_jobs, own_task),
         device_filters=device_filters,
         session_cluster=session_cluster,
         operation_timeout_s=timeout_ms / 1000 if timeout_ms > 0 else None,
@@ -78,12 +83,16 @@ def _check_supported(settings: config_pb2.ServerDef) -> None:
         )
 
 
-def _choose_daemon_jobs(source: Source, flag: str | None, own_task: TaskName) -> frozenset[str]:
+def choose_daemon_jobs(source: Source, flag: str | None) -> frozenset[str]:
     named = [job.strip() for job in (flag or "").split(",") if job.strip()]
     with errors_at("--daemon-jobs"):
         for job in named:
             check_job_in_cluster(job, source.cluster, "UNKNOWN_JOB")
-    jobs = frozenset(named or source.daemon_jobs or source.cluster.jobs)
+    return frozenset(named or source.daemon_jobs or source.cluster.jobs)
+
+
+def _jobs_that_serve(source: Source, flag: str | None, own_task: TaskName) -> frozenset[str]:
+    jobs = choose_daemon_jobs(source, flag)
     if own_task.job not in jobs:
         raise InvalidArgument(
             f"{own_task} is a trainer, since only {', '.join(sorted(jobs))} runs momentumd; "

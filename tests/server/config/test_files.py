@@ -61,6 +61,8 @@ FORMS = {
     "json with comments": JSON.replace('"jobName"', '// it\'s\n/* "port": 1, */ "jobName"'),
     "json with trailing commas": JSON.replace('"b:1"', '"b:1",').replace("200.5", "200.5,"),
     "json with null": JSON.replace('"jobName"', '"port": null, "jobName"'),
+    "json in a markdown fence": f"```json\n{JSON}\n```\n",
+    "text in a markdown fence": f"```\n{TEXT}```",
     "json pasted from a page": JSON.replace("  ", "\u00a0\u00a0"),
 }
 
@@ -122,6 +124,8 @@ BAD = [
     (TEXT.replace("task_index: 5", "task_index: 5.5"), "line 9: task_index takes a whole number"),
     (TEXT.replace("task_index: 5", "task_index: 010"), "line 9, column 13"),
     (TEXT + "port: 4294967296", "port takes a whole number of 32 bits"),
+    (JSON.replace('"taskIndex": 5', '"taskIndex": null'), "task_index takes a whole number of 32 bits; got None"),
+    (JSON.replace('"name": "ps",', "", 1), "job[0] has no name"),
     ('{"taskIndex": true}', "task_index takes a whole number"),
     ('{"cluster": {"job": [{"tasks": ["a:1"]}]}}', "cluster.job[0].tasks takes a map"),
     (TEXT.replace('job_name: "ps"', 'job_name: "ps'), "line 8, column 11"),

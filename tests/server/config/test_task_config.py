@@ -50,6 +50,14 @@ def test_lone_task_lives_where_it_listens():
     assert load_task_config(listen="[::1]:0", environ={}).cluster.to_dict() == {"ps": {"0": "[::1]:0"}}
 
 
+@pytest.mark.parametrize("wildcard", ["0.0.0.0", "[::]"])
+@pytest.mark.parametrize(("machine", "host"), [("Node7", "node7"), ("(none)", "127.0.0.1")])
+def test_wildcard_is_listened_on_but_never_published(monkeypatch, wildcard, machine, host):
+    monkeypatch.setattr("socket.gethostname", lambda: machine)
+    config = load_task_config(listen=f"{wildcard}:7", environ={})
+    assert (str(config.listen), config.cluster.to_dict()) == (f"{wildcard}:7", {"ps": {"0": f"{host}:7"}})
+
+
 def test_sources_agree(load, saved):
     expected = TaskConfig(PS_1, CLUSTER, Address("b", 2), frozenset({"ps", "worker"}))
     assert load() == expected

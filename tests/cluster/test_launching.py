@@ -1,0 +1,34 @@
+import json
+import signal
+import sys
+
+import pytest
+
+from tests.support.daemons import MOMENTUMD, assert_bad_configuration, cli, tf_config
+
+PRINT_CONFIG = "import os, sys; print(os.environ['TF_CONFIG']); print(sys.argv[1:]); sys.exit(7)"
+
+
+@pytest.fixture
+def trainer(cluster):
+    """The environment of a trainer of `cluster`."""
+    return tf_config(cluster.addresses | {"worker": {"0": "a:1", "4": "b:1"}}, "worker", 4)
+
+
+def test_trainer_gets_its_cluster_and_its_words_and_gives_its_status(trainer, daemons):
+    config = json.loads(trainer["TF_CONFIG"])
+    flags = ["--cluster", daemons.file(config["cluster"]), "--job=worker", "--task=4"]
+    done = cli("launch", *flags, "--", sys.executable, "-c", PRINT_CONFIG, "--job", "$HOME; x")
+    printed_config, words = done.stdout.splitlines()
+    assert (json.loads(printed_config), words, done.returncode) == (config, "['--job', '$HOME; x']", 7)
+
+
+def test_sigterm_reaches_the_trainer(trainer, daemons):
+    launcher = daemons.spawn(*MOMENTUMD, "launch", "--", "sh", "-c", "echo running; exec cat", env=trainer)
+    launcher.read_line()
+    launcher.popen.terminate()
+    assert launcher.exit_code() == 128 + signal.SIGTERM
+
+
+def test_missing_program_is_a_one_line_error(trainer):
+    assert_bad_configuration(cli("launch", "--", "no-such-trainer", env=trainer), "no-such-trainer")
