@@ -1,11 +1,8 @@
 """A cluster of real daemons on this machine."""
 
-import json
 import os
 import select
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 import weakref
@@ -14,16 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Self
 
-from momentumd_protos.errors import FailedPrecondition, InvalidArgument
-from momentumd_protos.names import TaskName, check_job_name
+from momentumd._spawning import MOMENTUMD, environment_of, hold_port, serve_flags, tasks_of
+from momentumd_protos.errors import FailedPrecondition
+from momentumd_protos.names import TaskName
 
 _START_TIMEOUT_S = 120.0
 _STOP_TIMEOUT_S = 30.0
-# They would give every daemon the same identity or port.
-_NOT_INHERITED = {
-    f"MOMENTUMD_{flag}"
-    for flag in ("SERVER_DEF", "CLUSTER", "JOB", "TASK", "LISTEN", "METRICS_PORT", "LANE_PORT", "STATE_DIR")
-}
 
 
 class LocalCluster:
@@ -44,21 +37,12 @@ class LocalCluster:
         show_logs: bool = False,
     ) -> None:
         jobs = {"ps": 1} if jobs is None else jobs
-        if not isinstance(jobs, Mapping) or not jobs or not all(type(n) is int and n > 0 for n in jobs.values()):
-            raise InvalidArgument(
-                f"jobs must give each job 1 or more tasks, as in {{'ps': 2}}, not {jobs!r}", "BAD_CLUSTER"
-            )
-        if isinstance(args, str):
-            raise InvalidArgument(f"args must be a list of words, such as {args.split()!r}", "BAD_FLAG")
-        self._flags = ["--daemon-jobs", ",".join(map(check_job_name, jobs)), "--parent-pid", str(os.getpid())]
-        if emulate:
-            self._flags += ["--emulate", ",".join(f"{kind}={count}" for kind, count in emulate.items())]
-        self._flags += map(str, args)
+        tasks = tasks_of(jobs)
+        self._flags = ["--parent-pid", str(os.getpid()), *serve_flags(jobs, emulate, args)]
         self._state_dir = None if state_dir is None else Path(state_dir).absolute()
         self._processes: dict[TaskName, subprocess.Popen[bytes]] = {}
         resources = ExitStack()
         self._finalizer = weakref.finalize(self, _end, self._processes, resources, os.getpid())
-        tasks = [TaskName(job, index) for job, count in jobs.items() for index in range(count)]
         self._logs: dict[TaskName, IO[bytes]] = {
             task: resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
             for task in tasks
@@ -110,13 +94,11 @@ class LocalCluster:
         self._start([TaskName(job, index)])
 
     def _start(self, tasks: Sequence[TaskName]) -> None:
-        environment = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
         for task in tasks:
-            config = {"cluster": self.addresses, "task": {"type": task.job, "index": task.index}}
             state = ["--state-dir", str(self._state_dir / f"{task.job}-{task.index}")] if self._state_dir else []
             self._processes[task] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "momentumd_server", "serve", *self._flags, *state],
-                env=environment | {"TF_CONFIG": json.dumps(config)},
+                [*MOMENTUMD, "serve", *self._flags, *state],
+                env=environment_of(task, self.addresses),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=self._logs.get(task),
@@ -135,11 +117,7 @@ class LocalCluster:
 
 
 def _reserve_port(resources: ExitStack) -> str:
-    """A bound socket that never listens keeps the port from others, yet lets a daemon bind it, again and again."""
-    holder = resources.enter_context(socket.socket())
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return f"127.0.0.1:{holder.getsockname()[1]}"
+    return f"127.0.0.1:{resources.enter_context(hold_port('127.0.0.1')).getsockname()[1]}"
 
 
 def _end(processes: Mapping[TaskName, subprocess.Popen[bytes]], resources: ExitStack, owner_pid: int) -> None:
