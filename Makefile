@@ -50,6 +50,7 @@ test-long: .venv/installed ## Run the long forms of those: 200 kills, ten-minute
 	$(DEV)/python -m tests.limits soak
 
 test-integration: .venv-peers/installed .venv-flower/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
+	sh scripts/install_debian.sh
 	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(PEERS)/pytest tests/integration $(PYTEST_FLAGS)
 
 test-hardware: .venv-$(ACCELERATOR)/installed ## Run the tests and the benchmark that need a real GPU or TPU.
