@@ -15,6 +15,7 @@ from momentumd_protos.errors import FailedPrecondition
 from momentumd_protos.names import Address
 from momentumd_server import process
 from momentumd_server.config import TaskConfig
+from momentumd_server.config.resolving import wait_for_own_name
 from momentumd_server.core.names import NameTable
 from momentumd_server.devices.inventory import Inventory
 from momentumd_server.durability.directory import StateDirectory
@@ -22,6 +23,7 @@ from momentumd_server.durability.keeper import DiskKeeper
 from momentumd_server.monitoring.counters import Counters
 from momentumd_server.monitoring.health import Health, Phase
 from momentumd_server.monitoring.monitor import Monitor
+from momentumd_server.monitoring.sources import Sources
 from momentumd_server.monitoring.systemd import Systemd
 from momentumd_server.rounds.service import Rounds
 from momentumd_server.rpc.backups import ClusterBackups, TaskBackups
@@ -55,7 +57,8 @@ class Ending(enum.Enum):
 async def serve(settings: Settings, systemd: Systemd, announce: Callable[[str], None]) -> Ending:
     async with AsyncExitStack() as cleanup:
         daemon = Daemon(settings, systemd, cleanup)
-        await daemon.start()
+        if not await daemon.start():
+            return Ending.STOPPED
         announce(f"{daemon.config.task} serving on {daemon.config.listen}")
         return await daemon.run()
 
@@ -76,10 +79,13 @@ class Daemon:
         self._stopping = asyncio.Event()
         self._ending = Ending.STOPPED
 
-    async def start(self) -> None:
+    async def start(self) -> bool:
+        """False if it was told to stop while it waited for its host's name."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, Ending.STOPPED)
         process.prepare()
+        if not await wait_for_own_name(self.config.listen, self._settings.resolve_timeout_s, self._stopping):
+            return False
         for listener in listen(self.config.listen, "gRPC"):  # gRPC does not say why it cannot bind.
             listener.close()
         if self._settings.metrics_port is not None:  # First, so that probes are answered during a long recovery.
@@ -88,6 +94,8 @@ class Daemon:
         await self._open_doors()
         self._health.enter(Phase.SERVING)
         log.info("devices: %s", ", ".join(map(str, self._runtime.store.inventory.devices)))
+        log.info("serving on %s", self.config.listen, extra={"event": "serving"})
+        return True
 
     async def run(self) -> Ending:
         jobs = [self._keep_house(), self._watch_surroundings(), *([self._keeper.run()] if self._keeper else [])]
@@ -99,7 +107,7 @@ class Daemon:
         for chore in chores:
             chore.add_done_callback(_report_failure)
         await self._stopping.wait()
-        log.info("stopping")
+        log.info("stopping", extra={"event": "stopping"})
         self._health.enter(Phase.RELOADING if self._ending is Ending.RELOAD else Phase.STOPPING)
         self._presence.dismiss()
         await self._server.announce_stop()
@@ -139,7 +147,7 @@ class Daemon:
         self._cleanup.push_async_callback(lanes.stop)
         lanes.start(settings.lanes, Address(host, settings.lane_port))
         timeout_s = self.config.operation_timeout_s or DEFAULT_TIMEOUT_S
-        self._server = GrpcServer(self._task, settings.limits, timeout_s, settings.security)
+        self._server = GrpcServer(self._task, settings.limits, timeout_s, settings.security, counters.grpc)
         self.config = config = _bound(self.config, self._server)
 
         self._peers = peers = Peers(settings.security)
@@ -157,7 +165,8 @@ class Daemon:
         master = Master(config, sessions, peers, settings.idle_exit_s is not None).handlers()
         master |= ClusterBackups(sessions, peers).handlers()
         master |= Forwarder(sessions, peers, worker).handlers() | tensor_handlers(sessions, peers, dict(master))
-        self._monitor.watch(runtime, counters, self._keeper)
+        sources = Sources(runtime, counters, self._keeper, self._rounds, self._roll)
+        self._monitor.watch(sources, sessions.own_peers(), peers, master["GetStatus"])
         await self._server.start({**peers.local, **master})
         self._cleanup.push_async_callback(self._server.stop, 1.0)
 

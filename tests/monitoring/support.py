@@ -1,10 +1,22 @@
-"""Faults that hold a real daemon still."""
+"""States to put a real daemon in."""
 
 import errno
 import os
 from contextlib import contextmanager
 
+import momentumd as md
 from tests.support import wait_until
+from tests.support.arrays import SUBTRACT, ones
+
+
+def leave_round_open(client, name, present, absent, device=None):
+    """Both trainers were in the group's first round, and only one has come to its second."""
+    gradient = {"w": ones(1)}
+    group = client.parameters(name, gradient, rule=SUBTRACT, rounds=md.Rounds(2), device=device)
+    for trainer in (present, absent):
+        group.push(gradient, trainer_id=trainer, wait=False)
+    group.pull(newer_than=0)
+    group.push(gradient, trainer_id=present, wait=False)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from collections import defaultdict
 from typing import Annotated, Any
 
 from momentumd._connection import Device
-from momentumd._logic.rounds import Round
 from momentumd._transport.blocking import run_now
 from momentumd_protos.layout_codec import decode_manifest
 from momentumd_protos.sizes import format_size
@@ -38,52 +37,22 @@ def devices(
         print_table(["device", "full name", "memory", "state", "hardware"], rows)
 
 
-def _task_report(report: pb.TaskReport) -> dict[str, Any]:
-    status = report.status
-    return {
-        "name": report.member.name,
-        "address": report.member.address,
-        "up": report.HasField("status"),
-        "error": report.failure.message or None,
-        "release": status.info.release,
-        "uptime_s": status.uptime_s,
-        "objects": len(status.holdings),
-        "devices": [dataclasses.asdict(Device.from_message(device)) for device in status.info.devices],
-        "requests": dict(sorted(status.requests.items())),
-        "open_lanes": dict(sorted(status.open_lanes.items())),
-        "fallbacks": dict(sorted(status.fallbacks.items())),
-        "rounds": {
-            each.name: dataclasses.asdict(Round.from_message(each.round))
-            for each in status.holdings
-            if each.HasField("round")
-        },
-    }
-
-
-def _task_row(task: dict[str, Any]) -> list[object]:
-    shown = []
-    for device in (Device(**each) for each in task["devices"]):
-        notes = ["emulated"] * device.emulated + [device.state] * (device.state != "ready")
-        shown.append(", ".join([f"{device.name.rpartition('device:')[2]} {_memory(device)}", *notes]))
-    counts = [
-        [f"{key} ×{count}" for key, count in task[field].items() if count]
-        for field in ("requests", "open_lanes", "fallbacks")
-    ]
-    return [task["name"], task["address"], f"up {task['uptime_s']:.0f} s" if task["up"] else "DOWN", shown, *counts]
-
-
 @with_remote
-def status(remote: Remote, as_json: Json = False) -> None:
-    """Show every task: its devices, and the transports that its clients use."""
-    tasks = [_task_report(report) for report in remote.call("GetStatus", pb.ClusterRequest()).tasks]
-    if as_json:
-        print_json({"tasks": tasks})
+def status(
+    remote: Remote,
+    as_json: Json = False,
+    watch: Annotated[bool, option("--watch", "Show it again and again, with rates, until Ctrl-C.")] = False,
+    interval: Annotated[
+        float, option("--interval", "For --watch: the pause between looks.", metavar="SECONDS", min=0.1, max=86_400)
+    ] = 2.0,
+) -> None:
+    """Show the tasks, their devices and objects, and the open rounds."""
+    from momentumd_server.cli import status_screen
+
+    if watch:
+        status_screen.watch(remote, interval, as_json)
     else:
-        print_table(
-            ["task", "address", "state", "devices", "requests", "open lanes", "fallbacks"], map(_task_row, tasks)
-        )
-        _print_reasons({name: Round(**state) for task in tasks for name, state in task["rounds"].items()})
-        _print_reasons({task["name"]: task["error"] for task in tasks if not task["up"]})
+        status_screen.show(remote, as_json)
 
 
 @with_remote

@@ -19,7 +19,7 @@ from momentumd_server.cli.options import Json, option, sharing
 from momentumd_server.cli.output import fail
 from momentumd_server.config import parse_emulate
 from momentumd_server.devices.inventory import choose_platforms
-from momentumd_server.monitoring.logs import configure_logs
+from momentumd_server.monitoring.logs import configure_logs, name_task_in_logs
 from momentumd_server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,9 @@ _BAD_CONFIGURATION = 2
 
 def _settings(flags: ServeFlags) -> Settings:
     configure_logs(flags.log_format)
-    return flags.settings()
+    settings = flags.settings()
+    name_task_in_logs(str(settings.config.task))
+    return settings
 
 
 with_serve_flags = sharing(ServeFlags, _settings, failure_status=_BAD_CONFIGURATION)
@@ -48,7 +50,10 @@ def serve(settings: Settings) -> None:
         log.warning("these fields have no effect here, and are ignored: %s", ", ".join(settings.config.ignored))
     loop = uvloop.new_event_loop()
     ending = loop.run_until_complete(daemon.serve(settings, systemd, _announce))
-    log.info("starting again, to reload the state" if ending is daemon.Ending.RELOAD else "stopped")
+    if ending is daemon.Ending.RELOAD:
+        log.info("starting again, to reload the state", extra={"event": "reloading"})
+    else:
+        log.info("stopped", extra={"event": "stopped"})
     logging.shutdown()
     if ending is daemon.Ending.RELOAD:
         os.execve(sys.executable, sys.orig_argv, os.environ | systemd.variables)

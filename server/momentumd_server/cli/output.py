@@ -1,15 +1,21 @@
 """How commands print."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from momentumd_server.monitoring.logs import printable
+from momentumd_server.monitoring.logs import logs_are_json, printable
+
+log = logging.getLogger(__name__)
 
 
 def fail(error: object, status: int = 1) -> NoReturn:
-    print(f"momentumd: {printable(str(error))}", file=sys.stderr)
+    if logs_are_json():
+        log.error("%s", error, extra={"event": "failed", "reason": getattr(error, "reason", None)})
+    else:
+        print(f"momentumd: {printable(str(error))}", file=sys.stderr)
     sys.exit(status)
 
 

@@ -1,27 +1,16 @@
 """What a daemon counts. Only the event loop writes here, so a count costs no lock; a scrape reads copies."""
 
-from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
 from momentumd_protos.layout import Kind
+from momentumd_server.monitoring.distribution import Distribution
+from momentumd_server.monitoring.grpc_counts import GrpcCounts
 
 LANES = ("shm", "tcp")
 TRANSPORTS = (*LANES, "grpc", "master")
-SECONDS_BOUNDS = (5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
-
-
-class Distribution:
-    __slots__ = ("bounds", "counts", "total")
-
-    def __init__(self, bounds: tuple[float, ...] = SECONDS_BOUNDS) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+_STALENESS_BOUNDS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
+_ROUND_SECONDS_BOUNDS = (0.01, 0.05, 0.25, 1, 2.5, 10, 30, 60, 150, 300, 600, 1800, 3600)
 
 
 @dataclass(slots=True)
@@ -42,3 +31,8 @@ class Counters:
         self.repeats = self.stale_gradients = self.late_gradients = self.closed_rounds = self.voided_rounds = 0
         self.open_lanes = dict.fromkeys(LANES, 0)
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # By lane and reason.
+        self.short_rounds = 0  # Closed by their quorum, with fewer trainers than their size.
+        self.round_seconds = Distribution(_ROUND_SECONDS_BOUNDS)
+        self.staleness = Distribution(_STALENESS_BOUNDS)
+        self.lock_waits = Distribution()
+        self.grpc = GrpcCounts()

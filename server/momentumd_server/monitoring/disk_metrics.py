@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from momentumd_server.durability.keeper import DiskKeeper
-from momentumd_server.monitoring.metrics import family
+from momentumd_server.monitoring.families import family
 
 
 class DiskCollector(Collector):
@@ -29,6 +29,7 @@ class DiskCollector(Collector):
                 _age_s(journal.unsynced_since_s),
             ),
             ("journal_bytes", "The journal's size since the latest snapshot.", keeper.journal_bytes),
+            ("journal_full", "1 while updates wait for a snapshot to shorten the journal.", keeper.is_behind),
             ("journal_records_total", "Records written.", journal.records),
             ("journal_syncs_total", "Syncs of the journal.", journal.syncs),
             (

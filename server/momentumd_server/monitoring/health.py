@@ -44,6 +44,9 @@ class Health:
         """Since the event loop last showed life. Recovery may rightly hold it for any time, and does not count."""
         return 0.0 if self.phase is Phase.STARTING else time.monotonic() - self._beat_s
 
+    def lag_s(self) -> float:
+        return max(self.silent_s() - self._beat_interval_s, 0.0)
+
     def why_not_alive(self) -> str | None:
         silent_s = self.silent_s()
         return f"the event loop has been stuck for {silent_s:.0f} s" if silent_s > self._stall_s else None

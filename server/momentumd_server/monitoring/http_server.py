@@ -1,6 +1,7 @@
 """A read-only HTTP server. It has threads of its own, so that it answers while the event loop is busy or stuck."""
 
 import gzip
+import ipaddress
 import logging
 import socket
 import threading
@@ -65,9 +66,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
         headers = {name.lower(): value for name, value in self.headers.items()}
+        caller = ipaddress.ip_address(self.client_address[0])
+        is_local = (getattr(caller, "ipv4_mapped", None) or caller).is_loopback
         try:
             route = self.server.routes.get(path)
-            reply = route(WebRequest(dict(parse_qsl(query)), headers)) if route else plain(404, "no such page")
+            reply = (
+                route(WebRequest(dict(parse_qsl(query)), headers, is_local)) if route else plain(404, "no such page")
+            )
         except Exception:
             log.exception("GET %s failed", path)
             reply = plain(500, "this page failed; see the daemon's log")

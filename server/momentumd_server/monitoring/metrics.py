@@ -1,35 +1,14 @@
 """The Prometheus metrics. Their names are API. No label holds a user's text, so every label set is bounded."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from momentumd_protos import __version__
 from momentumd_server.core.lifecycle import State
-from momentumd_server.monitoring.counters import Counters, Distribution
+from momentumd_server.monitoring.counters import Counters
+from momentumd_server.monitoring.families import family, histogram
 from momentumd_server.runtime.runtime import Runtime
-
-
-def family(name: str, help_text: str, labels: Sequence[str], rows: Iterable[tuple[object, ...]]) -> Metric:
-    """Each row is the labels' values and then the sample. A name that ends in `_total` is a counter."""
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    metric = kind(f"momentumd_{name}", help_text, labels=labels)
-    for *values, sample in rows:
-        metric.add_metric([str(value) for value in values], float(sample))  # type: ignore[arg-type]
-    return metric
-
-
-def histogram(
-    name: str, help_text: str, labels: Sequence[str], rows: Iterable[tuple[Sequence[str], Distribution]]
-) -> Metric:
-    metric = HistogramMetricFamily(f"momentumd_{name}", help_text, labels=labels)
-    for values, distribution in rows:
-        bounds = [*(str(float(bound)) for bound in distribution.bounds), "+Inf"]
-        metric.add_metric(values, list(zip(bounds, accumulate(distribution.counts), strict=True)), distribution.total)
-    return metric
 
 
 class RuntimeCollector(Collector):
@@ -38,9 +17,6 @@ class RuntimeCollector(Collector):
         self._counters = counters
 
     def collect(self) -> Iterator[Metric]:
-        yield family(
-            "build_info", "The release and the task.", ["version", "task"], [(__version__, self._runtime.task, 1)]
-        )
         yield from self._traffic()
         yield from self._memory()
 
@@ -71,13 +47,15 @@ class RuntimeCollector(Collector):
         yield family("requests_running", "Requests that have begun and not ended.", [], [(self._runtime.running,)])
         yield family("updates_total", "Updates applied, by the kind of object.", ["kind"], counters.updates.items())
         yield family("repeated_updates_total", "Retries that were not applied again.", [], [(counters.repeats,)])
-        for name, help_text, count in (
-            ("rounds_total", "Rounds that this task decided and closed.", counters.closed_rounds),
-            ("voided_rounds_total", "Rounds that started again because a task had restarted.", counters.voided_rounds),
-            ("late_gradients_total", "Gradients whose round had closed without them.", counters.late_gradients),
-            ("stale_gradients_total", "Gradients that were over a group's max_staleness.", counters.stale_gradients),
-        ):
-            yield family(name, help_text, [], [(count,)])
+        yield family(
+            "stale_gradients_total", "Gradients over a group's max_staleness.", [], [(counters.stale_gradients,)]
+        )
+        yield histogram(
+            "update_staleness",
+            "Updates by others between a client's last exchange with an object here and its own update.",
+            [],
+            [([], counters.staleness)],
+        )
         yield family("lane_connections", "Open connections.", ["lane"], counters.open_lanes.items())
         yield family(
             "lane_fallbacks_total",
@@ -115,11 +93,9 @@ class RuntimeCollector(Collector):
         yield family("in_flight_bytes", "Memory reserved for payloads and replies.", [], [(allowance.lent,)])
         yield family("in_flight_limit_bytes", "The limit on that memory.", [], [(allowance.limit,)])
         yield family("requests_queued", "Requests that wait for that memory.", [], [(allowance.waiting,)])
-
-
-def make_registry(runtime: Runtime, counters: Counters, *more: Collector) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    for collector in (RuntimeCollector(runtime, counters), *more):
-        registry.register(collector)
-    return registry
+        yield histogram(
+            "queue_wait_seconds",
+            "Waits of requests, for that memory or for an object that another request holds.",
+            ["resource"],
+            [(["memory"], self._runtime.staging.waits), (["object"], self._counters.lock_waits)],
+        )

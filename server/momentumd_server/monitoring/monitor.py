@@ -1,14 +1,18 @@
-"""What `--metrics-port` serves. The routes run on the HTTP server's threads."""
+"""What `--metrics-port` serves. The routes run on the HTTP server's threads.
+
+Modules are imported as they are needed, so that a daemon's start does not wait for them.
+"""
 
 import logging
+from collections.abc import Sequence
 
 from momentumd_protos.names import Address
 from momentumd_server.config.security import Security
-from momentumd_server.durability.keeper import DiskKeeper
-from momentumd_server.monitoring.counters import Counters
 from momentumd_server.monitoring.health import Health
-from momentumd_server.monitoring.web import WebReply, WebRequest, plain
-from momentumd_server.runtime.runtime import Runtime
+from momentumd_server.monitoring.sources import Sources
+from momentumd_server.monitoring.web import Route, WebReply, WebRequest, plain
+from momentumd_server.rpc.grpc_server import Handler
+from momentumd_server.rpc.peers import Peer, Peers
 
 log = logging.getLogger(__name__)
 
@@ -19,33 +23,48 @@ class Monitor:
         self._task = task
         self._health = health
         self._security = security
-        self._watched: tuple[Runtime, Counters, DiskKeeper | None] | None = None
+        self._sources: Sources | None = None
+        self._routes: dict[str, Route] = {
+            "/healthz": lambda _: _verdict(health.why_not_alive()),
+            "/readyz": lambda _: _verdict(health.why_not_ready()),
+            "/metrics": self._metrics,
+            **dict.fromkeys(["/", "/names", "/targets"], _starting),
+        }
 
     def listen(self, address: Address) -> None:
         from momentumd_server.monitoring.http_server import serve_http
 
-        routes = {
-            "/healthz": lambda _: _verdict(self._health.why_not_alive()),
-            "/readyz": lambda _: _verdict(self._health.why_not_ready()),
-            "/metrics": self._metrics,
-        }
-        self.port = serve_http(address, routes)
+        self.port = serve_http(address, self._routes)
         log.info("metrics on http://%s/metrics", Address(address.host, self.port))
 
-    def watch(self, runtime: Runtime, counters: Counters, keeper: DiskKeeper | None) -> None:
-        self._watched = runtime, counters, keeper
+    def watch(self, sources: Sources, tasks: Sequence[Peer], peers: Peers, get_status: Handler) -> None:
+        """Call it once the daemon's parts have been made."""
+        if not self.port:
+            return
+        from momentumd_server.monitoring.status_pages import StatusPages, static_file
+        from momentumd_server.monitoring.targets import Targets
+
+        self._sources = sources
+        pages = StatusPages(self._task, self._security, get_status)
+        self._routes |= {
+            "/": pages.public,
+            "/names": pages.with_names,
+            "/status.css": lambda _: static_file("status.css", "text/css"),
+            "/status.js": lambda _: static_file("status.js", "text/javascript"),
+            "/targets": Targets(tasks, peers, self.port).reply,
+        }
 
     def _metrics(self, request: WebRequest) -> WebReply:
-        from prometheus_client import generate_latest
+        from momentumd_server.monitoring.scrape import CONTENT_TYPE, scrape
 
-        from momentumd_server.monitoring.disk_metrics import DiskCollector
-        from momentumd_server.monitoring.metrics import make_registry
+        if request.query.get("task", self._task) != self._task:
+            return plain(409, f"this port belongs to {self._task}")
+        return WebReply(scrape(self._task, self._health, self._sources), CONTENT_TYPE)
 
-        if not self._watched:
-            return plain(503, "starting")
-        runtime, counters, keeper = self._watched
-        registry = make_registry(runtime, counters, *([DiskCollector(keeper)] if keeper else []))
-        return WebReply(generate_latest(registry), "text/plain; version=0.0.4; charset=utf-8")
+
+def _starting(_: WebRequest) -> WebReply:
+    """Prometheus keeps its last list of targets after this, and a browser tries again."""
+    return plain(503, "starting", {"Refresh": "2"})
 
 
 def _verdict(trouble: str | None) -> WebReply:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 class WebRequest:
     query: Mapping[str, str]
     headers: Mapping[str, str]  # By name, in lower case.
+    is_local: bool  # It came over loopback.
 
 
 @dataclass(frozen=True)

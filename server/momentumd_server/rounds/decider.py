@@ -52,6 +52,7 @@ class Decider:
         self._aligned = False  # Every task is known to be at the open round's base.
         self._held_until_s = 0.0
         self._trouble = ""
+        self._was_short = False
         # It outlives the call that started it, and must not act with that caller's rights.
         self.driver = asyncio.create_task(self._drive(), context=contextvars.Context())
 
@@ -166,13 +167,14 @@ class Decider:
                 self._holding.changed.wake()
             except Error as error:
                 if str(error) != self._trouble:
-                    log.warning("the rounds of %s are held up: %s", self._holding.manifest, error)
+                    manifest = self._holding.manifest
+                    log.warning("the rounds of %s are held up: %s", manifest, error, extra={"event": "round_held_up"})
                 self._trouble = str(error)
                 self._holding.changed.wake()
                 await asyncio.sleep(pause_s := min(2 * pause_s, _RETRY_S_MAX))
 
     async def _close(self) -> None:
-        first = next(iter(self._round.arrived.values()))
+        first, waited_s = next(iter(self._round.arrived.values())), self._round.open_s(time.monotonic())
         terms = Contribution(base=first.base, rates=[Rate(bucket=bucket, lr=lr) for bucket, lr in first.rates])
         spec = self._holding.manifest.spec
         try:
@@ -194,6 +196,25 @@ class Decider:
         async with self._part.lock:
             await self._part.commit(first.base + 1)
         self._counters.closed_rounds += 1
+        self._note_stragglers(waited_s)
+
+    def _note_stragglers(self, waited_s: float) -> None:
+        rounds, arrived = self._holding.manifest.spec.rounds, len(self._round.arrived)
+        self._counters.round_seconds.observe(waited_s)
+        is_short = rounds is not None and arrived < rounds.size
+        self._counters.short_rounds += is_short
+        if is_short and not self._was_short:  # Once for a run of them: rounds may close many times a second.
+            log.warning(
+                "round %d of %s closed with only %d trainers, without %s",
+                self._round.base + 1,
+                self._holding.manifest,
+                arrived,
+                ", ".join(self._round.missing[:20]) or "some that it has never seen",
+                extra={"event": "round_short"},
+            )
+        elif self._was_short and not is_short:
+            log.info("the rounds of %s are full again", self._holding.manifest, extra={"event": "round_full"})
+        self._was_short = is_short
 
     async def _align(self) -> None:
         while not self._aligned:
@@ -213,7 +234,8 @@ class Decider:
 
     def _void(self, cause: Error) -> None:
         if self._round.arrived:
-            log.warning("round %d of %s starts again: %s", self._round.base + 1, self._holding.manifest, cause)
+            number, manifest = self._round.base + 1, self._holding.manifest
+            log.warning("round %d of %s starts again: %s", number, manifest, cause, extra={"event": "round_voided"})
             self._counters.voided_rounds += 1
         self._round.void()
         self._attempt = secrets.token_hex(8)

@@ -66,6 +66,10 @@ class Rounds:
             return None
         return decider.state() if decider else RoundState(version=holding.version, size=rounds.size)
 
+    def states(self) -> list[RoundState]:
+        """Of the rounds that this task is deciding. Any thread may ask."""
+        return [decider.state() for decider in list(self._deciders.values())]
+
     def sweep(self) -> None:
         for holding, part in list(self._parts.items()):
             if (holding.trouble or not holding.manifest.spec.rounds) and not part.lock.locked():

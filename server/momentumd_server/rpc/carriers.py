@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
@@ -13,6 +13,7 @@ from momentumd_protos.errors import DeadlineExceeded, InvalidArgument
 from momentumd_protos.frames import Bytes, Cursor
 from momentumd_protos.v1.request_pb2 import Reply
 from momentumd_protos.v1.worker_pb2 import Frame
+from momentumd_server.monitoring.grpc_counts import MethodCounts
 
 _GO_AHEAD = Frame(go_ahead=True).SerializeToString()
 
@@ -48,8 +49,9 @@ class UnaryCarrier:
 class Stream:
     """A gRPC stream whose reads and writes give up when it stalls."""
 
-    def __init__(self, context: Any, stall_s: float) -> None:
+    def __init__(self, context: Any, stall_s: float, counts: MethodCounts) -> None:
         self._context = context
+        self._counts = counts
         self._stall_s = stall_s
         self.idle = False
 
@@ -58,7 +60,7 @@ class Stream:
         self.idle = True
         message = await self._context.read()
         self.idle = False
-        return None if message is grpc.aio.EOF else message
+        return self._received(message)
 
     async def read(self) -> bytes | None:
         """None at the end, which is also how a killed sender looks."""
@@ -67,7 +69,7 @@ class Stream:
                 message = await self._context.read()
         except TimeoutError:
             raise stalled(self._stall_s) from None
-        return None if message is grpc.aio.EOF else message
+        return self._received(message)
 
     async def write(self, message: bytes) -> None:
         try:
@@ -75,6 +77,13 @@ class Stream:
                 await self._context.write(message)
         except TimeoutError:
             raise stalled(self._stall_s) from None
+        self._counts.sent += 1
+
+    def _received(self, message: Any) -> bytes | None:
+        if message is grpc.aio.EOF:
+            return None
+        self._counts.received += 1
+        return cast(bytes, message)
 
 
 class StreamCarrier:

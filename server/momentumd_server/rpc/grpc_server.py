@@ -16,6 +16,7 @@ from momentumd_protos.errors import Error, FailedPrecondition, InvalidArgument, 
 from momentumd_protos.v1.worker_pb2 import Frame
 from momentumd_server.config.limits import Limits
 from momentumd_server.config.security import Security
+from momentumd_server.monitoring.grpc_counts import GrpcCounts, MethodCounts
 from momentumd_server.rpc import access
 from momentumd_server.rpc.carriers import Stream
 
@@ -29,7 +30,10 @@ _DETAILS_BYTES_MAX = 2000  # A status travels percent-encoded in metadata, which
 
 
 class GrpcServer:
-    def __init__(self, task: str, limits: Limits, default_timeout_s: float, security: Security) -> None:
+    def __init__(
+        self, task: str, limits: Limits, default_timeout_s: float, security: Security, counts: GrpcCounts
+    ) -> None:
+        self._counts = counts
         self._task = task
         self._limits = limits
         self._default_timeout_s = default_timeout_s
@@ -84,20 +88,22 @@ class GrpcServer:
                 task.cancel()
         await self._server.stop(grace_s)
 
-    async def _serve_stream(self, handler: Handler, context: Any, deadline: Deadline) -> None:
-        self._streams[stream := Stream(context, self._limits.stall_s)] = asyncio.current_task()
+    async def _serve_stream(self, handler: Handler, context: Any, deadline: Deadline, counts: MethodCounts) -> None:
+        self._streams[stream := Stream(context, self._limits.stall_s, counts)] = asyncio.current_task()
         try:
             await handler(stream, deadline)
         finally:
             del self._streams[stream]
 
     def _method_handler(self, method: wire.Method, handler: Handler) -> Any:
+        counts = self._counts.method(method.service, method.name, method.streams, method.streams)
+
         async def handle(message: Any, context: Any) -> Any:
             self._calls += 1
             try:
                 deadline = self._admit(method, context)
                 if method.streams:
-                    return await self._serve_stream(handler, context, deadline)
+                    return await self._serve_stream(handler, context, deadline, counts)
                 if method.request is Frame:
                     return await handler(message, deadline)
                 try:
@@ -121,9 +127,9 @@ class GrpcServer:
             return None if method.streams else b""
 
         return (
-            grpc.stream_stream_rpc_method_handler(handle)
+            grpc.stream_stream_rpc_method_handler(counts.counted(handle))
             if method.streams
-            else grpc.unary_unary_rpc_method_handler(handle)
+            else grpc.unary_unary_rpc_method_handler(counts.counted(handle))
         )
 
     def _admit(self, method: wire.Method, context: Any) -> Deadline:

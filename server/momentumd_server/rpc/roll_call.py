@@ -32,7 +32,7 @@ class RollCaller:
     ) -> None:
         tasks = sessions.own_peers_by_seniority()
         self.others = [peer for peer in tasks if not peer.is_self]
-        self.silent_tasks = 0  # At the last roll call, whoever made it.
+        self.silent_tasks: int | None = None  # At the last roll call, whoever made it.
         self._peers = peers
         self._presence = presence
         self._idle_exit_s = idle_exit_s
@@ -114,7 +114,8 @@ class RollCaller:
         if self._ranks.get(call.caller, len(self._ranks)) < self._ranks[self._own_key]:
             self._has_been_called = True
             self._defer(call.interval_s)
-            self.silent_tasks = min(call.silent_tasks, len(self.others))
+            if call.HasField("silent_tasks"):
+                self.silent_tasks = min(call.silent_tasks, len(self.others))
         if call.caller in self._ranks and call.HasField("unused_s"):
             self._note_use(call.unused_s)
             self._stop_if_idle(call.unused_s)

@@ -72,6 +72,7 @@ class Applier:
         return reply
 
     async def _wait_for_lock(self, holding: Holding, held: Sequence[Holding], timeout_s: float) -> None:
+        started_s = time.monotonic()
         try:
             await holding.lock.take(1, timeout_s)
         except BaseException as error:
@@ -80,6 +81,8 @@ class Applier:
                 message = f"{holding.manifest} on {self._store.task} stayed busy with other work"
                 raise DeadlineExceeded(message, "OBJECT_BUSY") from None
             raise
+        finally:
+            self._counters.lock_waits.observe(time.monotonic() - started_s)
 
     def _is_repeat(self, request: Request, plan: Plan) -> bool:
         """The last checks. A repeat has waited at the locks for any earlier try that was still running."""
@@ -138,6 +141,8 @@ class Applier:
                 step.holding.unsaved = True
             elif step.kind in CHANGING:
                 self._counters.updates[step.holding.manifest.spec.kind] += 1
+                if step.kind == UPDATE and (seen_version := step.op.seen_version):
+                    self._counters.staleness.observe(step.holding.version - seen_version)
                 step.holding.note_update(stamp, step.op.version if step.op.closes_round else 0)
                 if step.holding.manifest.spec.counts_steps and step.kind == UPDATE:
                     contents.count_steps(step)

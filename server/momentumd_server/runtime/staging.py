@@ -10,6 +10,7 @@ from momentumd_protos.sizes import format_size
 from momentumd_server.config.limits import Limits, machine_memory_bytes
 from momentumd_server.core.ledger import Ledger
 from momentumd_server.devices.host_memory import zeroed_bytes
+from momentumd_server.monitoring.distribution import Distribution
 from momentumd_server.waiting import Allowance
 
 # A smaller request never queues behind large ones. The limits on calls and connections bound their sum.
@@ -23,6 +24,7 @@ class Staging:
         self._host_ledger = host_ledger
         self._machine_bytes = machine_memory_bytes()
         self.allowance = Allowance(limits.in_flight_bytes)
+        self.waits = Distribution()  # Of the requests that had to wait for the allowance.
         self._idle: list[tuple[float, Array]] = []  # Oldest first. With what is lent, within the allowance.
 
     async def take(self, size_bytes: int, timeout_s: float) -> Array:
@@ -50,6 +52,9 @@ class Staging:
             raise
 
     async def reserve(self, size_bytes: int, timeout_s: float) -> int:
+        if self.allowance.try_take(size_bytes):
+            return size_bytes
+        started_s = time.monotonic()
         try:
             await self.allowance.take(size_bytes, timeout_s)
         except TimeoutError:
@@ -57,6 +62,8 @@ class Staging:
                 f"{self._task} had no room for the request in time, and applied nothing; see --max-in-flight",
                 "OVERLOADED",
             ) from None
+        finally:
+            self.waits.observe(time.monotonic() - started_s)
         return size_bytes
 
     def give_back(self, memory: Array) -> None:

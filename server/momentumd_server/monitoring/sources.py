@@ -1,0 +1,18 @@
+"""The parts of a serving daemon that its metrics are read from."""
+
+from dataclasses import dataclass
+
+from momentumd_server.durability.keeper import DiskKeeper
+from momentumd_server.monitoring.counters import Counters
+from momentumd_server.rounds.service import Rounds
+from momentumd_server.rpc.roll_call import RollCaller
+from momentumd_server.runtime.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Sources:
+    runtime: Runtime
+    counters: Counters
+    keeper: DiskKeeper | None
+    rounds: Rounds
+    roll: RollCaller
