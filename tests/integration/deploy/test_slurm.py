@@ -71,7 +71,7 @@ class Slurm:
         return self.head.succeed(*words, user=USER, cwd=WORK, env=env)
 
     def submit(self, options, *command, **env):
-        env |= {"IDLE_SECONDS": "1", "PYTHONPATH": REPOSITORY}
+        env = {"IDLE_SECONDS": "1", "PYTHONPATH": REPOSITORY} | env
         return self.run("sbatch", "--parsable", *options.split(), SCRIPT, *command, **env).strip()
 
     def output(self, job):
@@ -101,24 +101,26 @@ def one_node(tmp_path_factory):
         yield Slurm(network, ["node1"])
 
 
-def test_script_trains_securely_and_ends_its_daemons(one_node):
+def test_script_trains_securely_ends_its_daemons_and_leaves_state_for_the_next_job(one_node):
     job = one_node.submit("--ntasks=4", sys.executable, "-m", "examples.trainer", "--steps=150", RUN_DIR="run")
     wait_until(lambda: len(one_node.daemons(job)) == 2, timeout_s=60)
     target = re.search(r"MOMENTUMD_TARGET=(\S+)", one_node.output(job))[1]
     stranger = one_node.head.run("momentumd", "devices", "--target", target, f"--tls-ca={WORK}/run/keys/ca.pem")
     assert "token" in stranger.stderr
-    first_port = int(re.search(r"http://node1:(\d+)", one_node.output(job))[1])
+    first_port = int(re.search(r"http://node1:(\d+)/targets", one_node.output(job))[1])
+    assert one_node.head.http_status("node1", first_port, "/targets") == 200
     assert [one_node.head.http_status("node1", first_port + place, "/metrics") for place in (0, 1)] == [200, 200]
 
     assert one_node.ending(job) == "COMPLETED", one_node.output(job)
     assert max(map(int, re.findall(r"accuracy \S+ after (\d+) updates", one_node.output(job)))) == 300
     assert sorted(each.name for each in (one_node.work / "run/state").iterdir()) == ["ps-0", "ps-1"]
 
-
-def test_trainer_that_fails_ends_the_job_and_its_daemons(one_node):
-    job = one_node.submit("--ntasks=2", "sh", "-c", "exit 3", PS_TASKS="1")
+    # The next job has other ports. Its trainer fails, which must end the daemons at once.
+    resume = "import momentumd as md; print('version', md.connect().parameters('digits').pull().version); exit(3)"
+    job = one_node.submit("--ntasks=3", sys.executable, "-c", resume, RUN_DIR="run", IDLE_SECONDS="600")
     assert one_node.ending(job) == "FAILED"
-    assert "task 1: Exited with exit code 3" in one_node.output(job)
+    assert "version 300" in one_node.output(job)
+    assert "task 2: Exited with exit code 3" in one_node.output(job)
 
 
 @pytest.mark.parametrize("nodes", ["n[009-011,015],gpu[1-2]x", "r[1-2]n[08-10]", "a,b[9-11],c-[0]", "n[098-101]"])
