@@ -1,5 +1,6 @@
 """The status page as HTTP, who sees names on it, and `momentumd status --watch`."""
 
+import asyncio
 import base64
 import json
 import os
@@ -12,11 +13,14 @@ import pytest
 
 import momentumd as md
 from momentumd_protos.v1.master_pb2 import ClusterStatus
+from momentumd_server.config.security import Security, SecurityFiles
 from momentumd_server.monitoring.report import Reporter
 from momentumd_server.monitoring.sections import sections
+from momentumd_server.monitoring.status_pages import StatusPages
+from momentumd_server.monitoring.web import WebRequest
 from tests.monitoring.support import leave_round_open
 from tests.security.callers import Keys
-from tests.support import wait_until
+from tests.support import PS_0, wait_until
 from tests.support.arrays import SUBTRACT, ones
 from tests.support.daemons import MOMENTUMD, fetch, metrics_port
 
@@ -53,6 +57,16 @@ def test_page_of_a_cluster_that_needs_certificates_never_shows_names(daemons, co
     assert "variable 1" in page
     assert "hush" not in page
     assert fetch(port, "/names", headers={"Authorization": f"Bearer {keys.writer}"}).status == 403
+
+
+def test_caller_on_another_host_is_never_asked_for_a_token(keys):
+    async def ask():
+        pages = StatusPages(PS_0, Security(SecurityFiles(tokens=keys / "token")), get_status=None)
+        return [pages.with_names(WebRequest({}, {}, is_local)) for is_local in (True, False)]
+
+    local, remote = asyncio.run(ask())
+    assert (local.status, list(local.headers)) == (401, ["WWW-Authenticate"])
+    assert (remote.status, list(remote.headers)) == (403, [])
 
 
 def status_with(*versions, tasks=1):

@@ -3,14 +3,17 @@
 import json
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from urllib.parse import urlencode
+
+import pytest
 
 from momentumd_protos.names import Address, TaskName
 from momentumd_server.monitoring.targets import guess_ports
 from momentumd_server.rpc.peers import Peer
 from tests.support import PS_0, PS_1, together, wait_until
-from tests.support.daemons import fetch, metric, metrics_port, port_of, tf_config
+from tests.support.daemons import fetch, metric, metrics_port, port_of, rpc, tf_config
 
 
 def targets_of(daemon):
@@ -41,6 +44,20 @@ def test_targets_lists_daemons_that_are_up_dead_or_never_started_and_no_trainer(
     assert targets_of(second)[PS_0] == targets[PS_0]
     first = daemons.serve("--metrics-port", 0, env=tf_config(jobs))
     wait_until(lambda: targets_of(second)[PS_0]["targets"] == [f"127.0.0.1:{metrics_port(first.log())}"])
+
+
+def test_dead_task_is_dialled_when_it_is_asked_for_and_not_all_the_time(daemons):
+    dead = daemons.enter_context(socket.create_server(("127.0.0.1", 0)))
+    dead.settimeout(10)
+    jobs = {"ps": [daemons.address(), f"127.0.0.1:{dead.getsockname()[1]}"]}
+    daemon = daemons.serve(env=tf_config(jobs))
+    with ThreadPoolExecutor() as threads:
+        status = threads.submit(rpc, daemon.address, "GetStatus")
+        dead.accept()[0].close()
+        assert status.result().tasks[1].failure.reason == "UNREACHABLE"
+    dead.settimeout(1.5)  # gRPC's longest pause is a second.
+    with pytest.raises(TimeoutError):
+        dead.accept()
 
 
 def test_unheard_tasks_are_guessed_to_be_set_up_like_this_one():

@@ -11,7 +11,7 @@ from momentumd_protos.names import PORT_MAX, Address
 from momentumd_protos.v1.worker_pb2 import HelloRequest
 from momentumd_server.monitoring.shared_answer import SharedAnswer
 from momentumd_server.monitoring.web import WebReply, WebRequest
-from momentumd_server.rpc.fanout import outcomes_of
+from momentumd_server.rpc.fanout import PACE_S, paced_outcomes_of
 from momentumd_server.rpc.peers import Peer, Peers
 
 _ANSWER_S = 3.0
@@ -25,7 +25,7 @@ class Targets:
         self._tasks = tasks
         self._peers = peers
         self._ports = guess_ports(tasks, own_port)  # Each is replaced by the last that its task gave.
-        self._asking = SharedAnswer(self._ask_ports, _ANSWER_S + 1)
+        self._asking = SharedAnswer(self._ask_ports, _ANSWER_S + PACE_S * len(tasks) + 1)
 
     def reply(self, request: WebRequest) -> WebReply:
         with suppress(Unavailable):  # What is already known is still a whole list.
@@ -41,13 +41,11 @@ class Targets:
         return WebReply(json.dumps(groups).encode(), "application/json")
 
     async def _ask_ports(self) -> tuple[None, float]:
-        deadline = Deadline(_ANSWER_S)
-
         async def ask(task: Peer) -> None:
-            if port := (await self._peers.call_once(task, "Hello", HelloRequest(), deadline)).metrics_port:
-                self._ports[task.key] = port
+            info = await self._peers.call_once(task, "Hello", HelloRequest(), Deadline(_ANSWER_S))
+            self._ports[task.key] = info.metrics_port or self._ports[task.key]
 
-        await outcomes_of(map(ask, self._tasks))
+        await paced_outcomes_of(ask, self._tasks)
         return None, max(_KEEP_S_LEAST, _KEEP_S_PER_TASK * len(self._tasks))
 
 

@@ -1,13 +1,16 @@
 """Runs calls to many tasks at once."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from itertools import starmap
 from typing import TypeVar
 
 from momentumd_protos.errors import Error
 
+A = TypeVar("A")
 T = TypeVar("T")
 
+PACE_S = 0.002
 _ERRORS_SHOWN = 8
 
 
@@ -19,6 +22,16 @@ async def outcomes_of(calls: Iterable[Awaitable[T]]) -> list[T | Error]:
             return error
 
     return await asyncio.gather(*map(outcome, calls))
+
+
+async def paced_outcomes_of(call: Callable[[A], Awaitable[T]], arguments: Iterable[A]) -> list[T | Error]:
+    """For chores. Starting a thousand calls in one go would keep requests off the loop for a third of a second."""
+
+    async def in_turn(turn: int, argument: A) -> T:
+        await asyncio.sleep(turn * PACE_S)
+        return await call(argument)
+
+    return await outcomes_of(starmap(in_turn, enumerate(arguments)))
 
 
 async def results_of(calls: Iterable[Awaitable[T]]) -> list[T]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,7 @@ class Peers:
         self.local: dict[str, Handler] = {}  # This task's Worker.
         self._channels: dict[Address, grpc.aio.Channel] = {}
         self._used_s: dict[Address, float] = {}
+        self._calls: Counter[Address] = Counter()  # Running now, or between tries.
 
     @property
     def token(self) -> str | None:
@@ -48,8 +50,7 @@ class Peers:
     async def close(self, idle_s: float = 0) -> None:
         for address, used_s in list(self._used_s.items()):
             if time.monotonic() - used_s >= idle_s and address in self._used_s:
-                del self._used_s[address]
-                await self._channels.pop(address).close()
+                await self._hang_up(address)
 
     async def close_idle(self) -> None:
         await self.close(_IDLE_S)
@@ -65,19 +66,43 @@ class Peers:
         method = wire.METHODS[name]
         stub: Any = self._channel(peer).unary_unary(method.path)
         message = request if method.request is Frame else request.SerializeToString()
+        self._calls[peer.address] += 1
         try:
             answer = await stub(message, timeout=deadline.remaining_s(), metadata=self._metadata(peer))
         except grpc.RpcError as failure:
-            raise wire.error_from_rpc(failure, str(peer)) from None
-        return answer if method.reply is Frame else method.reply.FromString(answer)
+            error = wire.error_from_rpc(failure, str(peer))
+        else:
+            return answer if method.reply is Frame else method.reply.FromString(answer)
+        finally:
+            self._end_call(peer.address)
+        # gRPC would go on dialling every second, which for a thousand dead tasks takes half a core.
+        if error.reason == "UNREACHABLE" and peer.address not in self._calls and peer.address in self._used_s:
+            await self._hang_up(peer.address)
+        raise error  # Out here it does not hold on to the failed call, which would keep the channel dialling too.
 
     async def call(self, peer: Peer, name: str, request: Any, deadline: Deadline) -> Any:
         """Waits for a task that has not started yet."""
-        return await retrying(lambda: self.call_once(peer, name, request, deadline), asyncio.sleep, deadline)
+        self._calls[peer.address] += 1
+        try:
+            return await retrying(lambda: self.call_once(peer, name, request, deadline), asyncio.sleep, deadline)
+        finally:
+            self._end_call(peer.address)
 
     def stream(self, peer: Peer, name: str) -> Any:
         stub: Any = self._channel(peer).stream_stream(wire.METHODS[name].path)
-        return stub(metadata=self._metadata(peer))
+        call = stub(metadata=self._metadata(peer))
+        self._calls[peer.address] += 1
+        call.add_done_callback(lambda _: self._end_call(peer.address))
+        return call
+
+    def _end_call(self, address: Address) -> None:
+        self._calls[address] -= 1
+        if not self._calls[address]:
+            del self._calls[address]
+
+    async def _hang_up(self, address: Address) -> None:
+        del self._used_s[address]
+        await self._channels.pop(address).close()
 
     def _channel(self, peer: Peer) -> grpc.aio.Channel:
         if self._pem is not self._security.pem:  # Calls that are running keep their channels alive until they end.

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from momentumd._logic.deadline import Deadline
 from momentumd_protos.errors import Error, InvalidArgument
 from momentumd_protos.v1 import worker_pb2 as pb
-from momentumd_server.rpc.fanout import outcomes_of
+from momentumd_server.rpc.fanout import PACE_S, paced_outcomes_of
 from momentumd_server.rpc.grpc_server import Handler
 from momentumd_server.rpc.peers import Peer, Peers
 from momentumd_server.rpc.presence import Presence
@@ -66,26 +66,23 @@ class RollCaller:
     def _defer(self, interval_s: float) -> None:
         """Juniors wait longer, so that few take over at once."""
         if rank := self._ranks[self._own_key]:
-            self._takes_over_s = time.monotonic() + (1 + rank.bit_length()) * interval_s + self._answer_s()
-
-    def _answer_s(self) -> float:
-        return max(_ANSWER_S, _INTERVAL_S_PER_TASK * len(self.others))
+            longest_call_s = _ANSWER_S + PACE_S * len(self.others)
+            self._takes_over_s = time.monotonic() + (1 + rank.bit_length()) * interval_s + longest_call_s
 
     async def _call_roll(self) -> None:
-        deadline = Deadline(self._answer_s())
         call = pb.RollCall(
             caller=self._own_key, interval_s=self._interval_s, unused_s=self._unused_s, silent_tasks=self.silent_tasks
         )
 
         async def ask(peer: Peer) -> None:
-            answer = await self._peers.call_once(peer, "CallRoll", call, deadline)
+            answer = await self._peers.call_once(peer, "CallRoll", call, Deadline(_ANSWER_S))
             if answer.HasField("unused_s"):
                 self._note_use(answer.unused_s)
             elif answer.heard_of_client and self._used_s is None:
                 self._note_use(0)
 
         asked_s = time.monotonic()
-        errors = await outcomes_of(map(ask, self.others))
+        errors = await paced_outcomes_of(ask, self.others)
         for peer, error in zip(self.others, errors, strict=True):
             self._log_change(peer, error)
         self.silent_tasks = sum(error is not None for error in errors)
