@@ -124,6 +124,8 @@ def test_prometheus_finds_a_cluster_feeds_the_dashboard_and_tells_of_a_killed_ta
         }
         assert needed <= set(prometheus.api("label/__name__/values"))
         assert prometheus.api("label/task/values") == tasks
+        for target in prometheus.api("targets")["activeTargets"]:
+            assert target["scrapeUrl"].endswith("/metrics?" + urlencode({"task": target["labels"]["task"]}))
         assert prometheus.firing() == []
 
         cluster.kill("ps", 0)  # It serves one of the two lists of targets.

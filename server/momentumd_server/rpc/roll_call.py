@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _INTERVAL_S = 5.0
 _INTERVAL_S_LEAST = 0.2
 _INTERVAL_S_MAX = 600.0
-_INTERVAL_S_PER_TASK = 0.01  # Keeps the caller to a few percent of a core, however large the cluster.
+_INTERVAL_S_PER_TASK = 0.01  # Keeps the caller to about a tenth of a core, however large the cluster.
 _ANSWER_S = 3.0
 
 
