@@ -29,6 +29,7 @@ keys=$run_dir/keys
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 momentumd certs --out "$keys" "${nodes[@]/#/--host=}" >/dev/null
 
+echo "status page: http://${nodes[0]}:$metrics_port/"
 echo "for Prometheus: http://${nodes[0]}:$metrics_port/targets"
 echo "export MOMENTUMD_TARGET=${nodes[0]}:$port MOMENTUMD_TLS_CA=${keys@Q}/ca.pem MOMENTUMD_TOKEN_FILE=${keys@Q}/token"
 

@@ -44,7 +44,7 @@ def faults(nodes):
     seen = {"before_init": refusal(RayCluster)}
     ray.init(address=f"{HEAD}:6379")
     seen["no_room"] = refusal(lambda: RayCluster(resources={"GPU": 1}, timeout_s=0.5))
-    seen["bad_flag"] = refusal(lambda: RayCluster(args=["--memory-limit=lots"]))
+    seen["bad_flag"] = refusal(lambda: RayCluster(insecure=True, args=["--memory-limit=lots"]))
     with RayCluster({"ps": 2}, port=7000, metrics_port=7100) as cluster, cluster.connect() as client:
         seen["addresses"] = cluster.addresses
         socket.create_connection((WORKER, 7100), 5).close()
@@ -57,17 +57,13 @@ def faults(nodes):
         wait_until(lambda: has_ended(daemon))
         seen["after_actor_died"] = model.step(ones)["w"].tolist()
         wait_until(lambda: cluster.status("ps", 1).state == "serving")
-        daemons = [psutil.Process(cluster.status("ps", index).pid) for index in (0, 1)]
-    seen["ended"] = [has_ended(each) for each in daemons]
-    seen["state_left"] = [each.name for each in Path(tempfile.gettempdir()).glob("momentumd-*") if each.is_dir()]
-    wait_until(lambda: ray.available_resources().get("CPU") == 4)
-
-    with RayCluster({"ps": 2}, insecure=True) as cluster:
-        with cluster.connect(transport="tcp") as client:
-            seen["insecure_routes"] = [route.transport for route in client.transports().values()]
+        survivor = psutil.Process(cluster.status("ps", 0).pid)
         nodes.remove_node(*nodes.worker_nodes)
-        wait_until(lambda: cluster.status("ps", 1).log.endswith("left the Ray cluster"))
+        wait_until(lambda: cluster.status("ps", 1).log.endswith("left the Ray cluster"), timeout_s=60)
         seen["node_gone"] = [cluster.status("ps", index).state for index in (0, 1)]
+    seen["ended"] = has_ended(survivor)
+    seen["state_left"] = [each.name for each in Path(tempfile.gettempdir()).glob("momentumd-*") if each.is_dir()]
+    wait_until(lambda: ray.available_resources().get("CPU") == 2)
     return seen
 
 

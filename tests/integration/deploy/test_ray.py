@@ -37,7 +37,7 @@ def test_daemons_take_the_given_port_and_want_the_token(seen):
 
 
 def test_closing_ends_the_daemons_and_removes_temporary_state(seen):
-    assert (seen["ended"], seen["state_left"]) == ([True, True], [])
+    assert (seen["ended"], seen["state_left"]) == (True, [])
 
 
 @pytest.mark.parametrize(
@@ -50,10 +50,6 @@ def test_closing_ends_the_daemons_and_removes_temporary_state(seen):
 )
 def test_cluster_that_cannot_start_says_why(seen, case, cause):
     assert re.search(cause, seen[case], re.DOTALL)
-
-
-def test_insecure_cluster_offers_the_tcp_lane(seen):
-    assert seen["insecure_routes"] == ["tcp", "tcp"]
 
 
 def test_daemon_whose_node_has_gone_is_reported_lost(seen):

@@ -142,3 +142,12 @@ def test_tasks_on_two_nodes_agree_on_the_cluster_and_need_not_connect(network):
     for host, config in trainers:
         assert config["cluster"]["ps"] == daemons
         assert config["cluster"]["worker"][config["task"]["index"]].startswith(f"{host}:")
+
+    # With no batch script, and srun's own distribution.
+    check = ["momentumd", "check", "--json", "--insecure", "--slurm=ps=3"]
+    reports = map(json.loads, slurm.run("srun", "--nodes=2", "--ntasks=3", *check).splitlines())
+    assert sorted((each["task"], each["address"]) for each in reports) == [
+        (0, "node09:2222"),
+        (1, "node09:2223"),
+        (2, "node10:2222"),
+    ]
