@@ -76,7 +76,7 @@ class Root:
     def create(self, name: bytes) -> Iterator[BinaryIO]:
         """The file takes its name only when the block ends without an error."""
         path = self.locate(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)  # One level, as in TensorFlow, whose savers report a missing one above it.
         draft = path.with_name(f".{secrets.token_hex(8)}.tempstate")
         try:
             with draft.open("xb") as file:

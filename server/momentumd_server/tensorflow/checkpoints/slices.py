@@ -74,7 +74,7 @@ def _unsigned(number: int) -> bytes:
 def _signed(number: int) -> bytes:
     """Two's complement, with as many of the leading bits flipped as there are bytes."""
     size = max(number, ~number).bit_length() // 7 + 1
-    return (number % 256**size ^ (2**size - 1) << 7 * size).to_bytes(size, "big")
+    return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size, "big")
 
 
 def overlap(first: Sequence[range], second: Sequence[range]) -> list[range]:

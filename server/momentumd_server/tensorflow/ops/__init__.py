@@ -7,6 +7,7 @@ from momentumd_server.tensorflow.ops import (  # noqa: F401
     gathering,
     lists,
     lookup,
+    loop_storage,
     matrices,
     network,
     optimizers,

@@ -86,9 +86,9 @@ _GRADIENTS: dict[str, Binary] = {
     "InvGrad": lambda y, g: -g * np.conj(y * y),
     "ReciprocalGrad": lambda y, g: -g * np.conj(y * y),
     "RsqrtGrad": lambda y, g: -0.5 * (g * np.conj(y)) * np.conj(y * y),
-    "SigmoidGrad": lambda y, g: g * np.conj(y * (1 - y)),
+    "SigmoidGrad": lambda y, g: g * y * (1 - y),
     "SqrtGrad": lambda y, g: 0.5 * g / np.conj(y),
-    "TanhGrad": lambda y, g: g * np.conj(1 - y * y),
+    "TanhGrad": lambda y, g: g * (1 - y * y),
     # These take the gradient, and then the function's input, x, or its output.
     "EluGrad": lambda g, y: np.where(y < 0, (y + 1) * g, g),
     "Relu6Grad": lambda g, x: g * ((x > 0) & (x < 6)),

@@ -38,10 +38,7 @@ def gather(params: Array, indices: Array) -> Array:
 
 @op("GatherV2")
 def gather_v2(params: Array, indices: Array, axis: Array, *, batch_dims: int) -> Array:
-    along = scalar(axis, "axis")
-    if batch_dims and not along:  # TensorFlow takes an axis of zero as one that was not given.
-        along = batch_dims + (indices.ndim if batch_dims < 0 else 0)
-    return take(params, indices, along, batch_dims)
+    return take(params, indices, scalar(axis, "axis"), batch_dims)
 
 
 @op("GatherNd", only=STRICT)

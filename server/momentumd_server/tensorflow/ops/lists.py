@@ -1,7 +1,7 @@
 """Tensor lists and optionals, which loops and conditionals pass around as variants in TensorFlow's encoding."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,11 +9,9 @@ from momentumd_protos.dtypes import BYTE, Array, DType
 from momentumd_protos.tensorflow.graph_pb2 import TensorProto, TensorShapeProto, VariantTensorDataProto
 from momentumd_server.tensorflow import tensors
 from momentumd_server.tensorflow.framing import parse, read_varint, varint
-from momentumd_server.tensorflow.ops.operands import fits, require, scalar, vector, within, zeros
+from momentumd_server.tensorflow.ops.operands import Pattern, fits, narrowest, require, scalar, vector, within, zeros
 from momentumd_server.tensorflow.ops.table import op
 from momentumd_server.tensorflow.tensors import OBJECT, bounded, boxed
-
-Pattern: TypeAlias = tuple[int, ...] | None
 
 _LIST, _OPTIONAL = "tensorflow::TensorList", "tensorflow::data::Optional"
 _ITEM_OVERHEAD_BYTES = 128
@@ -27,14 +25,6 @@ def _variant(value: Array, type_name: str) -> Any:
 
 def _pattern(shape: Array) -> Pattern:
     return None if not shape.ndim and shape == -1 else tuple(vector(shape, "element_shape"))
-
-
-def _narrowest(first: Pattern, second: Pattern) -> Pattern:
-    if first is None or second is None:
-        return second if first is None else first
-    pairs = list(zip(first, second, strict=True))
-    require(all(a == b or -1 in (a, b) for a, b in pairs), f"the shapes {first} and {second} are incompatible")
-    return tuple(map(max, pairs))
 
 
 def _unset(count: int) -> list[TensorProto | None]:
@@ -81,22 +71,24 @@ class _List:
             self.number = tensors.number_of(value)
         return tensors.to_proto(value)
 
-    def resize(self, length: int) -> None:
-        self.items = self.items[:length] + _unset(length)[len(self.items) :]
+    def grow(self, length: int) -> None:
+        if length > len(self.items):
+            require(not 0 <= self.length_max < length, f"the list may not have more than {self.length_max} elements")
+            self.items += _unset(length)[len(self.items) :]
 
     def scatter(self, values: Array, indices: Array) -> Array:
         require(values.shape[:1] == (len(vector(indices, "indices")),), "there must be a row for each index")
-        self.resize(max(len(self.items), int(indices.max(initial=-1)) + 1))
+        self.grow(int(indices.max(initial=-1)) + 1)
         for row, place in enumerate(within(indices, len(self.items))):
             self.items[place] = tensors.to_proto(values[row, ...])
         return self.handle()
 
     def gather(self, places: Any, shape: Array) -> Array:
         chosen = [self.items[place] for place in within(np.asarray(places), len(self.items))]
-        pattern, dtype = _narrowest(self.pattern, _pattern(shape)), tensors.dtype_of(self.number)
+        pattern, dtype = narrowest(self.pattern, _pattern(shape)), tensors.dtype_of(self.number)
         for item in self.items if None in chosen else chosen:
             if item is not None and (pattern is None or -1 in pattern):
-                pattern = _narrowest(pattern, tuple(dim.size for dim in item.tensor_shape.dim))
+                pattern = narrowest(pattern, tuple(dim.size for dim in item.tensor_shape.dim))
         require(pattern is not None, "the shape of the list's elements is not known")
         result = zeros((len(chosen), *(pattern or ())), dtype)
         for row, item in enumerate(chosen):
@@ -142,22 +134,24 @@ def scatter(handle: Array, values: Array, indices: Array) -> Array:
 @op("TensorListPushBack")
 def push(handle: Array, value: Array) -> Array:
     found = _List.of(handle, value.dtype)
-    require(not 0 <= found.length_max <= len(found.items), "the list is full")
-    found.items.append(found.item_for(value))
+    found.grow(len(found.items) + 1)
+    found.items[-1] = found.item_for(value)
     return found.handle()
 
 
 @op("TensorListPopBack")
 def pop(handle: Array, shape: Array, *, element_dtype: DType) -> tuple[Array, Array]:
     found = _List.of(handle, element_dtype)
-    return replace(found, items=found.items[:-1]).handle(), found.gather([len(found.items) - 1], shape)[0, ...]
+    return replace(found, items=found.items[:-1]).handle(), replace(found, items=found.items[-1:]).gather([0], shape)[
+        0, ...
+    ]
 
 
 @op("TensorListSetItem")
 def set_item(handle: Array, index: Array, value: Array, *, resize_if_index_out_of_bounds: bool) -> Array:
     found = _List.of(handle, value.dtype)
     if resize_if_index_out_of_bounds:
-        found.resize(max(len(found.items), scalar(index, "index") + 1))
+        found.grow(scalar(index, "index") + 1)
     found.items[within(index, len(found.items)).item()] = found.item_for(value)
     return found.handle()
 
@@ -181,8 +175,8 @@ def stack(handle: Array, shape: Array, *, element_dtype: DType, num_elements: in
 
 @op("TensorListResize")
 def resize(handle: Array, length: Array) -> Array:
-    (found := _List.of(handle)).resize(scalar(length, "size"))
-    return found.handle()
+    found, count = _List.of(handle), scalar(length, "size")
+    return replace(found, items=found.items[:count] + _unset(count)[len(found.items) :]).handle()
 
 
 @op("TensorListLength")
@@ -224,7 +218,9 @@ def zeros_like(variant: Array) -> Array:
     if getattr(variant.item(), "type_name", "") == _OPTIONAL:
         return some([_zeroed(each) for each in variant.item().tensors]) if has_value(variant) else variant
     found = _List.of(variant)
-    return replace(found, items=[item and tensors.to_proto(_zeroed(item)) for item in found.items]).handle()
+    return _List(
+        found.number, found.pattern, [item and tensors.to_proto(_zeroed(item)) for item in found.items]
+    ).handle()
 
 
 def _zeroed(item: TensorProto) -> Array:
@@ -240,7 +236,7 @@ def added(first: Array, second: Array) -> Array:
     left, right = _List.of(first), _List.of(second)
     require(left.number == right.number, "the lists differ in dtype")
     items = [tensors.to_proto(_sum(a, b)) if a and b else a or b for a, b in zip(left.items, right.items, strict=True)]
-    return _List(left.number, _narrowest(left.pattern, right.pattern), items).handle()
+    return _List(left.number, narrowest(left.pattern, right.pattern), items).handle()
 
 
 def _sum(first: TensorProto, second: TensorProto) -> Array:

@@ -37,9 +37,13 @@ class _Table(Hosted):
     def check(self, key_dtype: DType, dtype: DType) -> None:
         require((key_dtype, dtype) == (self.key_dtype, self.dtype), f"the table maps {self.key_dtype} to {self.dtype}")
 
+    def check_rows(self, keys: Array, values: Array) -> None:
+        self.check(keys.dtype, values.dtype)
+        require(values.shape == keys.shape + self.shape, f"the values must have the shape {keys.shape + self.shape}")
+
     def check_initialized(self) -> None:
         if not self.initialized:
-            raise FailedPrecondition(f"the table {self.name!r} is not initialized", "UNINITIALIZED")
+            raise FailedPrecondition(f"the table {self.name!r} is not initialized", "EMPTY_TABLE")
 
     def check_mutable(self) -> None:
         if not self.mutable:
@@ -64,8 +68,7 @@ class _Table(Hosted):
             freed_bytes = self.charged_bytes if replace_all else self.size_bytes_of(fresh)
             return fresh, _size_bytes(fresh.items()) - freed_bytes
 
-        self.check(keys.dtype, values.dtype)
-        require(values.shape == keys.shape + self.shape, f"the values must have the shape {keys.shape + self.shape}")
+        self.check_rows(keys, values)
         async with self.lock:
             if self.initialized and not self.mutable:
                 if keys.size != len(self.entries):  # TensorFlow compares no more than this.
@@ -112,7 +115,8 @@ async def initialize(handle: Handle, keys: Array, values: Array, *, site: Site) 
 
 @op("LookupTableInsert", "LookupTableInsertV2")
 async def insert(handle: Handle, keys: Array, values: Array, *, site: Site) -> None:
-    (table := site.resources.get(handle, _Table)).check_mutable()
+    (table := site.resources.get(handle, _Table)).check_rows(keys, values)
+    table.check_mutable()
     await table.enter(keys, values, replace_all=False)
 
 

@@ -1,6 +1,8 @@
 """Products, diagonals and factorizations of matrices."""
 
 import math
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,8 +35,8 @@ def batch_matmul(a: Array, b: Array, *, adj_x: bool, adj_y: bool, Tout: Any = No
     return _product(a.conj().swapaxes(-1, -2) if adj_x else a, b.conj().swapaxes(-1, -2) if adj_y else b)
 
 
-_FUSED = {
-    **{name: FUNCTIONS[name] for name in ("Elu", "Relu", "Relu6", "Sigmoid", "Softplus", "Tanh")},
+_FUSED: dict[str, Callable[[Array], Any]] = {
+    **{name: FUNCTIONS[name] for name in ("Elu", "Relu", "Relu6", "Sigmoid", "Tanh")},
     "GeluExact": lambda x: x / 2 * FUNCTIONS["Erfc"](-x / math.sqrt(2)),
     "GeluApproximate": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }
@@ -73,7 +75,16 @@ def einsum(operands: list[Array], *, equation: bytes) -> Any:
             require(lengths.setdefault(label, length) == length, f"the label {label} has two lengths")
     named = (lengths.get(label, 1) for label in output)
     bounded((*np.broadcast_shapes(*batches), *named), operands[0].dtype)
-    return np.einsum(equation.decode(), *map(widened, operands), optimize=True)
+    once = re.sub(r"(\w)(?=.*\1)", "", output)
+    result = np.einsum(f"{inputs}->{once}", *map(widened, operands), optimize=True)
+    if once == output:
+        return result
+    # NumPy cannot repeat a label of the output, which puts the result on a diagonal. It can give a view of one.
+    before, dots, after = output.partition("...")
+    batch = np.broadcast_shapes(*batches) if dots else ()
+    inflated = zeros((*(lengths[each] for each in before), *batch, *(lengths[each] for each in after)), result.dtype)
+    np.einsum(f"{output}->{once}", inflated)[...] = result
+    return inflated
 
 
 @op("Qr", heavy=True)
@@ -94,7 +105,7 @@ def tensor_diagonal(diagonal: Array) -> Array:
 @op("DiagPart")
 def tensor_diagonal_part(value: Array) -> Array:
     half = value.shape[: value.ndim // 2]
-    require(half and value.shape == half * 2, f"the shape {value.shape} is not two equal halves")
+    require(value.shape == half * 2, f"the shape {value.shape} is not two equal halves")
     return value.reshape(math.prod(half), math.prod(half)).diagonal().reshape(half)
 
 

@@ -1,13 +1,15 @@
 """The checks and conversions that many ops make of their inputs."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from momentumd_protos.dtypes import Array, DType, is_half
 from momentumd_protos.errors import InvalidArgument
 from momentumd_server.tensorflow.tensors import OBJECT, VARIANT, bounded, number_of
+
+Pattern: TypeAlias = tuple[int, ...] | None  # A shape, with -1 for any length, or None for any shape.
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -48,11 +50,18 @@ def broadcastable(*values: Array) -> None:
         bounded(np.broadcast_shapes(*shapes), values[-1].dtype)
 
 
-def fits(shape: Sequence[int], pattern: Sequence[int] | None) -> bool:
-    """In `pattern`, -1 stands for any length and None for any shape."""
+def fits(shape: Sequence[int], pattern: Pattern) -> bool:
     return pattern is None or (
         len(shape) == len(pattern) and all(wanted in (-1, given) for given, wanted in zip(shape, pattern, strict=True))
     )
+
+
+def narrowest(first: Pattern, second: Pattern) -> Pattern:
+    if first is None or second is None:
+        return second if first is None else first
+    pairs = list(zip(first, second, strict=True))
+    require(all(a == b or -1 in (a, b) for a, b in pairs), f"the shapes {first} and {second} are incompatible")
+    return tuple(map(max, pairs))
 
 
 def within(indices: Array, limit: int, name: str = "indices") -> Array:

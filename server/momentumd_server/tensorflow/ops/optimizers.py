@@ -273,9 +273,10 @@ async def sparse_ftrl_v2(
     l2: Array, shrinkage: Array, lr_power: Array, *, multiply_linear_by_lr: bool,
 ) -> None:  # fmt: skip
     lr, l1, l2, shrinkage, lr_power = _scalars(lr, l1, l2, shrinkage, lr_power)
-    require(lr > 0 or (multiply_linear_by_lr and lr == 0), "lr must be positive")
-    require(l1 >= 0 and l2 >= 0 and shrinkage >= 0, "the regularization strengths must not be negative")
-    require(lr_power <= 0, "lr_power must not be positive")
+    if indices is not None:  # TensorFlow's dense form checks none of this.
+        require(lr > 0 or (multiply_linear_by_lr and lr == 0), "lr must be positive")
+        require(l1 >= 0 and l2 >= 0 and shrinkage >= 0, "the regularization strengths must not be negative")
+        require(lr_power <= 0, "lr_power must not be positive")
     scale, divisor = (lr, 1) if multiply_linear_by_lr else (1, lr)
 
     def step(w: Array, squares: Array, z: Array, g: Array) -> None:

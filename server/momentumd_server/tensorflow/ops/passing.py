@@ -26,7 +26,7 @@ def nothing() -> None:
     pass
 
 
-@op("Placeholder", "PlaceholderV2")
+@op("Placeholder")
 def placeholder(*, site: Site) -> Array:
     raise InvalidArgument(f"You must feed a value for placeholder tensor {site.name!r}", "MISSING_FEED")
 

@@ -16,7 +16,7 @@ from momentumd_server.tensorflow.tensors import bounded
 def _mean(value: Array, axes: tuple[int, ...], keepdims: bool) -> Any:
     count = math.prod(value.shape[axis] for axis in axes)
     if value.dtype.kind not in "iu":
-        return _sum(value, axes, keepdims) / count
+        return _sum(value, axes, keepdims) / (count or value.dtype.kind == "c")  # No floats give NaN; no others, 0.
     total = value.sum(axes, keepdims=keepdims)
     return divide(total, np.array(max(count, 1), total.dtype))
 

@@ -62,13 +62,8 @@ def merged(value: Array, count: int) -> Array:
 
 
 def scatter_nd(target: Array, indices: Array, updates: Array, combine: Combine) -> None:
-    indices = index_vectors(indices)
+    require(indices.ndim >= 2, "the indices must have at least two dimensions")
     ids, rows = flat_indices(indices, target.shape), merged(target, indices.shape[-1])
     wanted = ids.shape + rows.shape[1:]
     require(target.ndim and updates.shape == wanted, f"the updates have the shape {updates.shape}, not {wanted}")
     scatter(rows, ids.reshape(-1), merged(updates, ids.ndim), combine)
-
-
-def index_vectors(indices: Array) -> Array:
-    """A scatter, unlike a gather, takes a lone vector as that many indices of rows."""
-    return indices[:, None] if indices.ndim == 1 else indices

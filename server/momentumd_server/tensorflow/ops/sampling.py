@@ -9,6 +9,7 @@ import numpy as np
 
 from momentumd_protos.dtypes import Array, DType
 from momentumd_server.tensorflow.computing import compute
+from momentumd_server.tensorflow.errors import Unimplemented
 from momentumd_server.tensorflow.ops import philox
 from momentumd_server.tensorflow.ops.operands import require, scalar, vector
 from momentumd_server.tensorflow.ops.philox import Stream
@@ -16,7 +17,7 @@ from momentumd_server.tensorflow.ops.table import Site, op
 from momentumd_server.tensorflow.tensors import bounded
 from momentumd_server.tensorflow.variables import Variable, update
 
-_PHILOX, _AUTOMATIC = 1, 3
+_PHILOX, _THREEFRY, _AUTOMATIC = 1, 2, 3
 _WORK_BYTES_PER_ELEMENT = 64
 
 
@@ -39,7 +40,9 @@ def _seeded(seed: Array) -> Stream:
 
 
 def _keyed(key: Array, counter: Array, algorithm: Array) -> Stream:
-    require(scalar(algorithm, "alg") in (_PHILOX, _AUTOMATIC), "the only algorithm on a CPU is Philox")
+    if scalar(algorithm, "alg") == _THREEFRY:
+        raise Unimplemented("the only algorithm outside XLA is Philox", "UNKNOWN_OP")
+    require(algorithm.item() in (_PHILOX, _AUTOMATIC), f"there is no algorithm number {algorithm}")
     require(key.shape == (1,), f"the key must have the shape (1,), not {key.shape}")
     low, high, *_ = vector(counter, "counter")
     return Stream(key.item(), high << 64 | low)
@@ -53,10 +56,10 @@ async def _draw(distribution: Callable[..., Array], stream: Stream, shape: Array
     return await compute(math.prod(lengths) * _WORK_BYTES_PER_ELEMENT, distribution, stream, lengths, dtype, *rest)
 
 
-async def _draw_between(stream: Stream, shape: Array, low: Array, high: Array) -> Array:
+def _span(shape: Array, low: Array, high: Array) -> range:
     span = range(scalar(low, "minval"), scalar(high, "maxval"))
     require(span or not shape.all(), f"minval, {low}, must be less than maxval, {high}")
-    return await _draw(philox.integers, stream, shape, low.dtype, span)
+    return span
 
 
 def _enter(distribution: Callable[..., Array], stateless_name: str, *stateful_names: str) -> None:
@@ -81,17 +84,18 @@ _enter(philox.integers, "StatelessRandomUniformFullInt")
 
 @op("RandomUniformInt")
 async def stateful_integers(shape: Array, low: Array, high: Array, *, seed: int, seed2: int, site: Site) -> Array:
-    return await _draw_between(_next_stream(site, seed, seed2, shape, low.dtype), shape, low, high)
+    span = _span(shape, low, high)
+    return await _draw(philox.integers, _next_stream(site, seed, seed2, shape, low.dtype), shape, low.dtype, span)
 
 
 @op("StatelessRandomUniformInt")
 async def seeded_integers(shape: Array, seed: Array, low: Array, high: Array) -> Array:
-    return await _draw_between(_seeded(seed), shape, low, high)
+    return await _draw(philox.integers, _seeded(seed), shape, low.dtype, _span(shape, low, high))
 
 
 @op("StatelessRandomUniformIntV2")
 async def keyed_integers(shape: Array, key: Array, counter: Array, algorithm: Array, low: Array, high: Array) -> Array:
-    return await _draw_between(_keyed(key, counter, algorithm), shape, low, high)
+    return await _draw(philox.integers, _keyed(key, counter, algorithm), shape, low.dtype, _span(shape, low, high))
 
 
 @op("StatelessRandomGetKeyCounter")

@@ -12,6 +12,7 @@ from momentumd_server.tensorflow.tensors import bounded
 
 @op("Where")
 def where(condition: Array) -> Array:
+    require(condition.ndim, "the condition must be at least a vector")
     bounded((int(np.count_nonzero(condition)), condition.ndim), INT64)
     return np.argwhere(condition)
 

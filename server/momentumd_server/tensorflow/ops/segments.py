@@ -45,10 +45,6 @@ def _enter_dense(name: str, combine: np.ufunc) -> None:
     def unsorted(data: Array, ids: Array, count: Array) -> Array:
         return _reduced(data, ids, scalar(count, "num_segments"), combine)
 
-    @op(f"Segment{name}V2", heavy=True)
-    def counted(data: Array, ids: Array, count: Array) -> Array:
-        return _reduced(data, ids, _sorted_count(ids, count), combine)
-
     @op(f"Segment{name}", heavy=True)
     def in_order(data: Array, ids: Array) -> Array:
         result = _reduced(data, ids, _sorted_count(ids), combine)

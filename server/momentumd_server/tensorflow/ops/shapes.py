@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from momentumd_protos.dtypes import Array, DType
-from momentumd_server.tensorflow.computing import compute
+from momentumd_server.tensorflow.computing import compute, quietly
 from momentumd_server.tensorflow.errors import Unimplemented
 from momentumd_server.tensorflow.ops import lists
 from momentumd_server.tensorflow.ops.operands import axis_in, fits, is_variant, require, scalar, vector, widened, zeros
@@ -16,7 +16,7 @@ from momentumd_server.tensorflow.tensors import OBJECT, bounded
 
 @op("Shape")
 def shape_of(value: Array) -> tuple[int, ...]:
-    return value.shape
+    return tuple(value.shape)
 
 
 @op("ShapeN")
@@ -126,7 +126,7 @@ async def arithmetic_range(start: Array, limit: Array, delta: Array) -> Any:
     if start.dtype.kind in "iu":
         count = len(range(first, end, step))
     else:  # In the op's own precision, since rounding decides whether there is one more.
-        count = await compute(0, lambda: math.ceil(np.abs((limit - start) / delta).item()))
+        count = quietly(lambda: math.ceil(np.abs((limit - start) / delta).item()))
     bounded([count], start.dtype)
     return await compute(count * 8, lambda: start + np.arange(count).astype(start.dtype) * delta)
 

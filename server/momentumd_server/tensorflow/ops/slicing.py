@@ -2,13 +2,12 @@
 
 import itertools
 from types import EllipsisType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from momentumd_protos.dtypes import Array
 from momentumd_server.tensorflow.computing import compute
-from momentumd_server.tensorflow.errors import Unimplemented
 from momentumd_server.tensorflow.ops.operands import axis_in, require, scalar, vector, zeros
 from momentumd_server.tensorflow.ops.table import op
 from momentumd_server.tensorflow.tensors import bounded
@@ -71,7 +70,7 @@ def strided_slice_update(
 
 @op("Slice")
 def box(value: Array, begin: Array, size: Array) -> Array:
-    index = []
+    index: list[Any] = []
     for start, count, length in zip(vector(begin, "begin"), vector(size, "size"), value.shape, strict=True):
         stop = length if count == -1 else start + count
         require(0 <= start <= stop <= length, f"the slice [{start}, {stop}) is not within [0, {length})")
@@ -139,17 +138,16 @@ async def tile(value: Array, multiples: Array) -> Array:
 
 @op("Pad", "PadV2", heavy=True)
 def pad(value: Array, paddings: Array, filler: Array | None = None) -> Array:
-    if value.ndim > 8:
-        raise Unimplemented("TensorFlow pads no more than 8 dimensions", "BAD_SHAPE")
     require(paddings.shape == (value.ndim, 2) and (paddings >= 0).all(), f"{value.shape} cannot take these paddings")
     margins = list(zip(paddings.tolist(), value.shape, strict=True))
     result = zeros((before + length + after for (before, after), length in margins), value.dtype)
     if filler is not None:
         result.fill(scalar(filler, "constant_values"))
-    result[(*(slice(before, before + length) for (before, _), length in margins), ...)] = value
+    inside: Index = (*(slice(before, before + length) for (before, _), length in margins), ...)
+    result[inside] = value
     return result
 
 
 @op("ReverseV2")
 def reverse(value: Array, axes: Array) -> Array:
-    return np.flip(value, vector(axes, "axis")) if value.size and value.ndim else value
+    return np.flip(value, tuple(vector(axes, "axis"))) if value.size and value.ndim else value

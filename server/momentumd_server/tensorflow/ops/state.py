@@ -2,12 +2,13 @@
 
 import itertools
 import secrets
+from dataclasses import dataclass
 from typing import Any
 
 from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.errors import InvalidArgument, NotFound
 from momentumd_server.tensorflow.errors import OutOfRange
-from momentumd_server.tensorflow.ops.operands import zeros
+from momentumd_server.tensorflow.ops.operands import Pattern, fits, require, scalar, zeros
 from momentumd_server.tensorflow.ops.table import Site, op
 from momentumd_server.tensorflow.tensors import Handle, boxed
 from momentumd_server.tensorflow.variables import Variable, update
@@ -33,9 +34,15 @@ async def variable_handle(*, container: bytes, shared_name: bytes, debug_name: b
     return boxed(new_handle(site, container, shared_name, debug_name))
 
 
+@dataclass(eq=False)
+class _Reference(Handle):
+    declared_shape: Pattern = None
+
+
 @op("VariableV2", "Variable")
-async def variable_reference(*, container: bytes, shared_name: bytes, site: Site) -> Array:
-    return boxed(new_handle(site, container, shared_name))
+async def variable_reference(*, container: bytes, shared_name: bytes, shape: Pattern, site: Site) -> Array:
+    named = new_handle(site, container, shared_name)
+    return boxed(_Reference(named.device, named.container, named.name, declared_shape=shape))
 
 
 @op("_VarHandlesOp")
@@ -58,7 +65,7 @@ async def read(variable: Variable, *, dtype: DType) -> Array:
 @op("_ReadVariablesOp")
 async def read_several(handles: list[Array], *, dtypes: list[DType], site: Site) -> list[Array]:
     pairs = zip(handles, dtypes, strict=True)
-    return [await read(Variable(site.resources, handle[()]), dtype=dtype) for handle, dtype in pairs]
+    return [await read(Variable(site.resources, handle.item()), dtype=dtype) for handle, dtype in pairs]
 
 
 @op("VariableShape")
@@ -68,6 +75,9 @@ async def variable_shape(variable: Variable) -> Any:
 
 @op("AssignVariableOp", "Assign")
 async def assign(variable: Variable, value: Array, *, validate_shape: bool) -> None:
+    if validate_shape and isinstance(variable.handle, _Reference) and not variable.is_initialized:
+        shape = variable.handle.declared_shape  # This is what stops a checkpoint of another model from being restored.
+        require(fits(value.shape, shape), f"{variable} has the shape {shape}, not {value.shape}")
     await variable.assign(value, validate_shape)
 
 
@@ -98,7 +108,7 @@ async def count_up_to(variable: Variable, *, limit: int) -> Array:
     before = []
 
     def change(count: Array) -> None:
-        if count.item() >= limit:
+        if scalar(count, "the count") >= limit:
             raise OutOfRange(f"{variable} has reached its limit of {limit}")
         before.append(count.copy())
         count += 1

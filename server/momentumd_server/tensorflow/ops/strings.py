@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from momentumd_protos.dtypes import BYTE, Array
-from momentumd_server.tensorflow.errors import Unimplemented
+from momentumd_server.tensorflow.errors import OutOfRange, Unimplemented
 from momentumd_server.tensorflow.ops.operands import axis_in, objects, require, same_shape, scalar
 from momentumd_server.tensorflow.ops.table import op
 from momentumd_server.tensorflow.tensors import OBJECT, bounded
@@ -29,6 +29,8 @@ def join(parts: list[Array], *, separator: bytes) -> Array:
 
 @op("ReduceJoin")
 def reduce_join(value: Array, axes: Array, *, keep_dims: bool, separator: bytes) -> Array:
+    if ((axes < -value.ndim) | (axes >= value.ndim)).any():
+        raise OutOfRange(f"a tensor of rank {value.ndim} lacks some of the axes {axes}", "BAD_INPUT")
     joined = [axis_in(value.ndim, each) for each in axes.reshape(-1).tolist()]
     kept = [axis for axis in range(value.ndim) if axis not in joined]
     shape = [1 if axis in joined else length for axis, length in enumerate(value.shape) if keep_dims or axis in kept]
@@ -51,7 +53,8 @@ def static_full_match(value: Array, *, pattern: bytes) -> Array:
         matches = re.compile(text, re.ASCII).fullmatch
     except re.error as error:
         raise ValueError(f"the pattern {text!r} is not valid: {error}") from None
-    return np.array([bool(matches(each.decode(errors="replace"))) for each in value.flat]).reshape(value.shape)
+    decoded = [(each.decode(errors="ignore"), each) for each in value.flat]  # What is not UTF-8 matches nothing.
+    return np.array([text.encode() == raw and bool(matches(text)) for text, raw in decoded]).reshape(value.shape)
 
 
 @op("RegexFullMatch")
@@ -77,10 +80,11 @@ def string_length(value: Array) -> Array:
 @op("AsString")
 def as_string(value: Array, *, precision: int, scientific: bool, shortest: bool, width: int, fill: bytes) -> Array:
     kind = value.dtype.kind
-    require(kind not in "iubO" or not (scientific or shortest or precision >= 0), "that format is only for floats")
+    require(kind not in "iub" or not (scientific or shortest or precision >= 0), "that format is only for floats")
     require(not (scientific and shortest), "a format cannot be both scientific and shortest")
     require(fill in (b"", b" ", b"+", b"-", b"0", b"#"), f"the fill cannot be {fill!r}")
     bounded([value.size, max(width, 0) + max(precision, 0)], BYTE)
+    fill = b"" if kind == "u" and fill in b"+ " else fill  # C gives an unsigned number no sign.
     letter = b"d" if kind in "iu" else b"g" if shortest else b"e" if scientific else b"f"
     template = b"%" + fill + (b"%d" % width if width > 0 else b"") + (b".%d" % precision if precision >= 0 else b"")
 

@@ -64,11 +64,10 @@ def _scatter(combine: rows.Combine) -> Any:
 def _scatter_nd(combine: rows.Combine) -> Any:
     async def scatter_nd(variable: Variable, indices: Array, updates: Array) -> None:
         def change(value: Array, places: Array | None = None) -> None:
-            rows.scatter_nd(value, vectors if places is None else _with_rows(vectors, places), updates, combine)
+            rows.scatter_nd(value, indices if places is None else _with_rows(indices, places), updates, combine)
 
         _check_dtype(variable, updates.dtype)
-        vectors = rows.index_vectors(indices)
-        await update([variable], change, vectors[..., 0] if vectors.shape[-1] else None)
+        await update([variable], change, indices[..., 0] if indices.shape[-1] else None)
 
     return scatter_nd
 

@@ -1,0 +1,35 @@
+"""Every op, against the real one. The inputs are in op_cases/, and each op's name is the seed of its random ones."""
+
+import importlib
+
+import pytest
+
+from momentumd_server.tensorflow.ops import OPS
+from tests.support.kernels import kernels
+
+pytest.importorskip("tensorflow")
+
+from tests.integration.tensorflow.op_cases.twin import CASES, Twin
+
+for module in ("arithmetic", "arrays", "checkpoints", "containers", "sampling", "variables"):
+    importlib.import_module(f"tests.integration.tensorflow.op_cases.{module}")
+
+
+@pytest.fixture(scope="module")
+def ours(tmp_path_factory):
+    with kernels(tmp_path_factory.mktemp("checkpoints")) as made:
+        yield made
+
+
+def test_every_op_has_a_case():
+    assert set(OPS) - {"ShutdownTPUSystem"} == set(CASES)  # That one needs a daemon.
+
+
+@pytest.mark.parametrize("op", sorted(CASES))
+def test_op_agrees_with_tensorflow(ours, op):
+    both = Twin(ours, op)
+    try:
+        CASES[op](both, op)
+    finally:
+        both.close()
+    assert op in both.agreed, "no input got past the op's checks"
