@@ -20,6 +20,7 @@ from momentumd_server.tensorflow.ops import (  # noqa: F401
     segments,
     shapes,
     slicing,
+    sparse,
     state,
     strings,
     summaries,

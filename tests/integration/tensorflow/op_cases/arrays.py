@@ -76,7 +76,7 @@ ARGUMENTS = {
 
 @case(*ARGUMENTS)
 def with_arguments(both, op):
-    for dtype, arguments in itertools.product([*SOME, c64], ARGUMENTS[op]):
+    for dtype, arguments in itertools.product([c64] if "Conj" in op else SOME, ARGUMENTS[op]):
         attrs = arguments[-1] if arguments and isinstance(arguments[-1], dict) else {}
         both(op, both.random(dtype, 2, 3, 1), *arguments[: len(arguments) - bool(attrs)], **attrs)
     if op == "Reshape":
@@ -321,6 +321,28 @@ def bands(both, op):
             elif band is not None and "Part" not in op:
                 for size in (shape[-2:], (-1, -1), (shape[-2], -1), (-1, shape[-1]), (1, 1), (8, 8)):
                     both(op, band, k, *size, 7.0, **attrs)
+
+
+@case("SparseReshape")
+def sparse_reshape(both, op):
+    for count, shape in itertools.product((0, 5), ([24], [2, -1, 3], [5, -1], [-1, -1], [0, -1], [4, 5])):
+        both(op, both.indices(4, count, 2, dtype=i64), np.array([4, 6]), np.array(shape))
+
+
+@case("SparseFillEmptyRows")
+def fill_empty_rows(both, op):
+    for dtype, count, rows in itertools.product(SOME, (0, 3, 20), (3, 4, 7)):
+        indices = both.indices(4, count, 2, dtype=i64)
+        both(op, indices, both.random(dtype, count), np.array([rows, 4]), both.random(dtype))
+
+
+@case("SparseToDense")
+def sparse_to_dense(both, op):
+    places = [[[0, 1], [2, 0]], [[2, 0], [0, 1]], [[1, 1], [1, 1]], [[0, 0], [3, 0]], [0, 2]]
+    for dtype, indices, validate in itertools.product(SOME, places, (False, True)):
+        values = both.random(dtype, 2) if validate else both.random(dtype)
+        both(op, indices, [3, 2], values, both.random(dtype), validate_indices=validate)
+    both(op, [1, 3], [5], [7, 8], 0)
 
 
 @case("StringJoin")

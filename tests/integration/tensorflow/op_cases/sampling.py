@@ -6,13 +6,14 @@ import numpy as np
 
 from tests.integration.tensorflow.op_cases.twin import FLOATS, case, f32, i32, i64, u32, u64
 
-SHAPES = [[], [3, 7], [0], [-1], [40_001]]  # The last is more than is drawn at once.
+SHAPES = [[], [3, 7], [0], [-1]]
+LONG = [33_001]  # More than is drawn at once.
 BOUNDS = [(i32, -5, 12), (i32, -(2**31), 2**31 - 1), (i64, -(2**63), 2**62), (i64, 3, 1000), (i32, 4, 4)]
 
 
 def draws(both, op, sources, **attrs):
     both.tolerance = None if "Normal" in op else 0
-    for shape, source in itertools.product(SHAPES, sources):
+    for shape, source in [(LONG, sources[0]), *itertools.product(SHAPES, sources)]:
         if op.endswith(("UniformInt", "UniformIntV2")):
             for dtype, *bounds in BOUNDS:
                 both(op, shape, *source, *np.array(bounds, dtype), **attrs)

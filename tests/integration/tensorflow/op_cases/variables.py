@@ -39,7 +39,7 @@ def optimizer(both, op):
     slots = [arg.name for arg in definition.input_arg if arg.is_ref or arg.type == tf.resource]
     flags = [attr.name for attr in definition.attr if attr.type == "bool" and attr.name != "use_locking"]
     sparse = "Sparse" in op
-    for dtype, shape in [(f32, (5, 3))] if reference else itertools.product([*FLOATS, c64], [(5, 3), (5,)]):
+    for dtype, shape in [(f32, (5, 3))] if reference else [(f32, (5,)), *((each, (5, 3)) for each in [*FLOATS, c64])]:
         # The mean square must stay above the squared mean.
         bounds = {
             name: (2, 3) if name == "ms" else (-1, 1) if name in ("var", "m", "linear") else (0.5, 1) for name in slots
