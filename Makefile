@@ -18,7 +18,7 @@ DEV_EXTRAS := xla,examples,test,lint
 PEER_EXTRAS := xla,torch,keras,tensorflow,ray,framework-examples,integration,bench
 HARDWARE_EXTRAS := $(ACCELERATOR),torch,test
 
-.PHONY: help demo test test-resilience test-long test-integration test-hardware lint stubs bench clean
+.PHONY: help demo test test-resilience test-long test-integration test-hardware lint stubs references bench clean
 .PHONY: example-diloco example-fedavgm example-recommender
 
 help: ## List the targets.
@@ -45,7 +45,7 @@ test-resilience: .venv/installed ## Run the tests of crashes, credentials, limit
 
 test-long: .venv/installed ## Run the long forms of those: 200 kills, ten-minute fuzzers, overload and a soak.
 	$(DEV)/python -m tests.faults --kills 200 --dropped-replies 1000 --seed $(SEED)
-	for target in rpcs lanes files; do $(DEV)/python -m tests.fuzz $$target --seconds 600 || exit 1; done
+	for target in rpcs lanes graphs files; do $(DEV)/python -m tests.fuzz $$target --seconds 600 || exit 1; done
 	$(DEV)/python -m tests.limits overload
 	$(DEV)/python -m tests.limits soak
 
@@ -57,15 +57,19 @@ test-hardware: .venv-$(ACCELERATOR)/installed ## Run the tests and the benchmark
 	$(HARDWARE)/pytest tests/hardware $(PYTEST_FLAGS)
 	$(if $(filter cuda,$(ACCELERATOR)),$(HARDWARE)/python -m benchmarks.gpu)
 
-lint: .venv/installed .venv-protoc/installed ## Check style, types, imports and stubs.
+lint: .venv/installed .venv-protoc/installed ## Check style, types, imports, stubs and references.
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
 	$(DEV)/lint-imports --no-cache
 	$(PROTOC)/python scripts/generate_stubs.py --check
+	$(DEV)/python scripts/generate_references.py --check
 
 stubs: .venv-protoc/installed ## Regenerate the protobuf stubs.
 	$(PROTOC)/python scripts/generate_stubs.py
+
+references: .venv/installed ## Regenerate the parts of the docs that come from the code.
+	$(DEV)/python scripts/generate_references.py
 
 bench: .venv-peers/installed .venv-flower/installed ## Measure momentumd beside its peers, and rewrite docs/performance.md.
 	$(PEERS)/python -m benchmarks $(BENCH_FLAGS)

@@ -26,7 +26,11 @@ def run_steps(options: argparse.Namespace, results: Results) -> None:
         announce(f"steps: {workload}")
         times = steps.measure(workload, options.systems, quick=options.quick)
         results.setdefault("steps", {})[workload] = times
-    own_systems = [name for name in options.systems if not (SYSTEMS[name].is_peer or SYSTEMS[name].is_variant)]
+    own_systems = [
+        name for name in options.systems if SYSTEMS[name].package == "momentumd" and not SYSTEMS[name].is_variant
+    ]
+    if {"tensorflow", "tensorflow-ps"} <= set(options.systems):
+        results["tensorflow_idle_mb"] = footprint.measure_idle_beside_tensorflow()
     if own_systems and "dense" in options.workloads:
         announce("steps: the daemon's start and memory")
         results["start"] = footprint.measure_start(quick=options.quick)
@@ -105,10 +109,10 @@ def parse_options() -> argparse.Namespace:
 
 def can_run(name: str) -> bool:
     system = SYSTEMS[name]
-    if system.is_peer and not sandbox.is_inside():
+    if system.package != "momentumd" and not sandbox.is_inside():
         announce(f"{name}: skipped. {sandbox.PEERS_NEED_IT}")
         return False
-    if system.is_peer and importlib.util.find_spec(system.package) is None:
+    if importlib.util.find_spec(system.package) is None:
         announce(f"{name}: skipped, since {system.package} is not installed")
         return False
     return True

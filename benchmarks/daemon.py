@@ -42,8 +42,3 @@ class Daemon(Child):
             raise
         self.ready_s = time.perf_counter() - self._started_s
         return self
-
-    def memory_mb(self, field: str) -> float:
-        """A field of /proc/PID/status, such as VmRSS, in millions of bytes."""
-        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6

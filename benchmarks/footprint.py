@@ -1,5 +1,6 @@
 """How long a daemon takes to start, and its memory when idle and at the peak of the dense workload."""
 
+import importlib
 import statistics
 import time
 
@@ -22,6 +23,15 @@ def measure_start(*, quick: bool) -> dict[str, float]:
     with Daemon() as daemon:
         time.sleep(SETTLE_S)
         return {"ready_s": statistics.median(ready_s), "idle_mb": daemon.memory_mb("VmRSS")}
+
+
+def _idle_memory() -> object:
+    return importlib.import_module("benchmarks.systems.tensorflow_server").IdleMemory()
+
+
+def measure_idle_beside_tensorflow() -> dict[str, float]:
+    with Remote(_idle_memory) as client:
+        return {"momentumd": client.call("measure_mb", True), "tensorflow": client.call("measure_mb", False)}
 
 
 def measure_peak(system: str, *, quick: bool) -> dict[str, float]:

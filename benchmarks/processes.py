@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, Self
 
 import psutil
@@ -72,6 +73,11 @@ class Child:
         self._log.seek(0)
         output = self._log.read()[-LOG_TAIL_CHARACTERS:]
         return ChildFailed(f"{what}\nThe end of its output:\n{output}" if output else what)
+
+    def memory_mb(self, field: str) -> float:
+        """A field of /proc/PID/status, such as VmRSS, in millions of bytes."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6
 
     def _family(self) -> list[psutil.Process]:
         if self.process.poll() is not None:

@@ -66,6 +66,8 @@ def _footprint(results: Results) -> Iterator[Table]:
     ]
     header = ["system", "idle MB", "peak MB", "idle + state + 2 gradients"]
     yield Table("The daemon's memory in the dense workload", header, rows)
+    rows = [[server, figure(size_mb)] for server, size_mb in results.get("tensorflow_idle_mb", {}).items()]
+    yield Table("Idle memory after a TensorFlow session", ["server", "MB"], rows)
     rows = [[journal, figure(seconds)] for journal, seconds in results.get("recovery", {}).items()]
     yield Table("From a kill to an answer, with 1 GiB of state", ["journal of", "seconds"], rows)
     if kernel := results.get("kernel"):

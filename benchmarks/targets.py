@@ -87,12 +87,16 @@ def _step_targets() -> Iterator[Target]:
     for workload, bound in (("small", 3), ("dense", 1.1), ("sparse", 2)):
         measure = partial(_speed_up, workload, "tcp", ("torch-tcp",))
         yield Target(f"{workload}: TCP lane against PyTorch RPC on TCP", measure, "≥", bound)
+    measure = partial(_speed_up, "dense", "tensorflow-ps", ("tensorflow",))
+    yield Target("dense: a stock TensorFlow client, against TensorFlow's server", measure, "≥", 1)
 
 
 def _daemon_targets() -> Iterator[Target]:
     yield Target("kernel's time against a memory copy's", _ratio("kernel", of="kernel_ms", to="copy_ms"), "≤", 2)
     yield Target("start to ready", _reading("start", "ready_s"), "<", 1, " s")
     yield Target("idle memory", _reading("start", "idle_mb"), "<", 200, " MB")
+    measure = _ratio("tensorflow_idle_mb", of="momentumd", to="tensorflow", scale=100)
+    yield Target("idle memory after a TensorFlow session, against TensorFlow's server", measure, "<", 100 / 3, "%")
     yield Target("1 GiB of state: from a kill to an answer", _slowest_recovery_s, "<", 5, " s")
     for transport in TRANSPORTS:
         measure = _ratio("memory", transport, of="peak_mb", to="allowed_mb", scale=100)

@@ -16,10 +16,11 @@ class System:
     workloads: tuple[str, ...] = ("small", "dense", "sparse")
     package: str = "momentumd"  # What must be installed.
     is_variant: bool = False  # It shows the cost of an option, and is timed briefly and alone.
+    is_ours: bool = False  # The server is momentumd, whatever the client.
 
     @property
     def is_peer(self) -> bool:
-        return self.package != "momentumd"
+        return self.package != "momentumd" and not self.is_ours
 
     def start(self, workload: Workload, stack: ExitStack, **more_options: Any) -> Trainer:
         """Start a server, which lives as long as `stack`, and put the workload's state on it."""
@@ -55,6 +56,13 @@ SYSTEMS = {
         serve_flags=["--durability", "snapshot", "--snapshot-interval", "1"],
     ),
     "tensorflow": System("TensorFlow server", "tensorflow_server", package="tensorflow"),
+    "tensorflow-ps": System(
+        "momentumd, stock TensorFlow client",
+        "tensorflow_server",
+        {"on_momentumd": True},
+        package="tensorflow",
+        is_ours=True,
+    ),
     "ray": System("Ray actor", "ray_actor", package="ray"),
     "torch": System("PyTorch RPC, same host", "torch_rpc", package="torch"),
     "torch-tcp": System("PyTorch RPC, TCP only", "torch_rpc", {"tcp_only": True}, package="torch"),

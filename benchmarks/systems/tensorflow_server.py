@@ -1,22 +1,28 @@
-"""TensorFlow's own server.
+"""A stock TensorFlow client, on TensorFlow's own server or on momentumd.
 
 A step is one call of a prepared callable on a session whose master is the server, with TensorFlow's fused
 momentum ops. A second server in the client's process, which makes tensors travel by RecvTensor, gained a
 little on the dense workload and lost on the sparse one, so only the dense one has it.
 """
 
+import json
+import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
-from benchmarks.processes import Remote, free_ports
+from benchmarks.daemon import Daemon
+from benchmarks.processes import Child, Remote, free_ports
 from benchmarks.workloads import (
     LR,
     MOMENTUM,
+    SMALL,
     Arrays,
     GroupTrainer,
     GroupWorkload,
@@ -29,11 +35,11 @@ from benchmarks.workloads import (
 v1 = tf.compat.v1
 
 
-def start(workload: Workload, stack: ExitStack) -> Trainer:
+def start(workload: Workload, stack: ExitStack, *, on_momentumd: bool = False) -> Trainer:
     ps, worker = (f"127.0.0.1:{port}" for port in free_ports(2))
     own_master = isinstance(workload, GroupWorkload) and workload.pulls
     cluster = {"ps": [ps], "worker": [worker]} if own_master else {"ps": [ps]}
-    stack.enter_context(Remote(_serve, cluster, "ps")).wait_until_built()
+    _start_ps(cluster, stack, on_momentumd)
     target = _serve(cluster, "worker").target if own_master else f"grpc://{ps}"
     stack.enter_context(tf.Graph().as_default())
     stack.enter_context(tf.device("/job:ps/task:0"))
@@ -41,6 +47,28 @@ def start(workload: Workload, stack: ExitStack) -> Trainer:
     if isinstance(workload, TableWorkload):
         return TableTrainer(workload, _Table(session, workload))
     return GroupTrainer(workload, _Group(session, workload, "worker" if own_master else "ps"))
+
+
+def _start_ps(cluster: dict[str, list[str]], stack: ExitStack, on_momentumd: bool) -> Child:
+    if not on_momentumd:
+        server = stack.enter_context(Remote(_serve, cluster, "ps"))
+        server.wait_until_built()
+        return server
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "cluster.json")
+    path.write_text(json.dumps(cluster))
+    return stack.enter_context(Daemon(["--cluster", str(path), "--job=ps", "--task=0"], address=cluster["ps"][0]))
+
+
+class IdleMemory:
+    def measure_mb(self, on_momentumd: bool) -> float:
+        """After a session has updated a small variable, since momentumd loads its TensorFlow services only then."""
+        address = f"127.0.0.1:{free_ports(1)[0]}"
+        with ExitStack() as stack:
+            server = _start_ps({"ps": [address]}, stack, on_momentumd)
+            with tf.Graph().as_default(), v1.Session(f"grpc://{address}") as session:
+                _Group(session, SMALL, "ps").push(SMALL.initial())
+            time.sleep(1)
+            return server.memory_mb("VmRSS")
 
 
 def _serve(cluster: dict[str, list[str]], job: str) -> Any:

@@ -164,7 +164,7 @@ class Daemon:
         self._roll = RollCaller(sessions, peers, self._presence, settings.idle_exit_s, stop)
         peers.local = worker.handlers() | self._registrar.handlers() | TaskBackups(self._task, self._keeper).handlers()
         peers.local |= self._presence.handlers() | self._roll.handlers()
-        master = Master(config, sessions, peers, settings.idle_exit_s is not None).handlers()
+        master = Master(config, sessions, peers, settings).handlers()
         master |= ClusterBackups(sessions, peers).handlers()
         master |= Forwarder(sessions, peers, worker).handlers() | tensor_handlers(sessions, peers, dict(master))
         sources = Sources(runtime, counters, self._keeper, self._rounds, self._roll)

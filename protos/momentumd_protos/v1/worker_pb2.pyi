@@ -102,10 +102,12 @@ class RollAnswer(_message.Message):
     def __init__(self, unused_s: _Optional[float] = ..., heard_of_client: bool = ...) -> None: ...
 
 class GetTaskStatusRequest(_message.Message):
-    __slots__ = ("want_manifests",)
+    __slots__ = ("want_manifests", "only_tensorflows")
     WANT_MANIFESTS_FIELD_NUMBER: _ClassVar[int]
+    ONLY_TENSORFLOWS_FIELD_NUMBER: _ClassVar[int]
     want_manifests: bool
-    def __init__(self, want_manifests: bool = ...) -> None: ...
+    only_tensorflows: bool
+    def __init__(self, want_manifests: bool = ..., only_tensorflows: bool = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("id", "name", "version", "bytes", "manifest", "updated", "round", "kind", "tasks")

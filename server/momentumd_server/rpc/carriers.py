@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import grpc
 
-from momentumd_protos import frames
+from momentumd_protos import frames, wire
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import DeadlineExceeded, InvalidArgument
 from momentumd_protos.frames import Bytes, Cursor
@@ -83,6 +83,7 @@ class Stream:
         if message is grpc.aio.EOF:
             return None
         self._counts.received += 1
+        wire.check_length(message)
         return cast(bytes, message)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from momentumd._logic.deadline import Deadline
 from momentumd_protos import frames, wire
-from momentumd_protos.errors import Error, InvalidArgument, NotFound
+from momentumd_protos.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from momentumd_protos.layout import DEVICE_TYPES_BY_PREFERENCE, Manifest
 from momentumd_protos.layout_codec import decode_manifest, decode_shards, decode_spec, encode_manifest
 from momentumd_protos.names import DeviceSpec, parse_short_name
@@ -22,6 +22,9 @@ from momentumd_server.rpc.fanout import outcomes_of, results_of
 from momentumd_server.rpc.grpc_server import Handler
 from momentumd_server.rpc.peers import Peer, Peers
 from momentumd_server.rpc.sessions import Sessions, View
+from momentumd_server.rpc.tensorflow_names import tensorflow_variables
+from momentumd_server.runtime.store import TENSORFLOW
+from momentumd_server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +34,9 @@ _TAKES_WORK = (State.READY.value, State.CRASHED.value)  # A crashed process is s
 
 
 class Master:
-    def __init__(self, config: TaskConfig, sessions: Sessions, peers: Peers, exits_when_idle: bool) -> None:
-        self._exits_when_idle = exits_when_idle
+    def __init__(self, config: TaskConfig, sessions: Sessions, peers: Peers, settings: Settings) -> None:
+        self._serves_tensorflow = settings.serves_tensorflow
+        self._exits_when_idle = settings.idle_exit_s is not None
         self._config = config
         self._sessions = sessions
         self._peers = peers
@@ -145,19 +149,38 @@ class Master:
             state = await self._peers.call(view.registrar, "ClaimName", claim, deadline)
             if state.state == NameState.CLAIMED and self._config.log_placement:
                 log.info("placed %s on %s", manifest, ", ".join(_device_names(view, manifest)))
+        elif state.state == NameState.ABSENT and self._serves_tensorflow:
+            state = await self._find_tensorflows(view, request.name, deadline)
         if state.state == NameState.READY and request.device:
             _require_on(view, decode_manifest(state.manifest), where)
         return state
+
+    async def _find_tensorflows(self, view: View, name: str, deadline: Deadline) -> NameState:
+        taken = await self._native_objects(view, deadline) if "#" in name else []
+        for manifest in await tensorflow_variables(self._peers, view, {each.name for each in taken}, deadline):
+            if manifest.name == name:
+                return NameState(state=NameState.READY, manifest=manifest)
+        return NameState(state=NameState.ABSENT)
+
+    async def _native_objects(self, view: View, deadline: Deadline) -> list[Any]:
+        listed = await self._peers.call(view.registrar, "ListNames", worker_pb2.ListNamesRequest(), deadline)
+        return list(listed.manifests)
 
     async def _settle(self, request: pb.SettleRequest, deadline: Deadline) -> Any:
         return await self._ask_registrar(request.session, "SettleName", request.claim, deadline)
 
     async def _delete(self, request: pb.DeleteRequest, deadline: Deadline) -> Any:
+        if request.id.startswith(TENSORFLOW):
+            raise FailedPrecondition("only TensorFlow can delete a variable that it made", "TENSORFLOW_VARIABLE")
         message = worker_pb2.DeleteNameRequest(name=request.name, id=request.id)
         return await self._ask_registrar(request.session, "DeleteName", message, deadline)
 
     async def _list_objects(self, request: pb.ClusterRequest, deadline: Deadline) -> Any:
-        return await self._ask_registrar(request.session, "ListNames", worker_pb2.ListNamesRequest(), deadline)
+        view = await self._sessions.view(request.session, deadline)
+        manifests = await self._native_objects(view, deadline)
+        if self._serves_tensorflow:
+            manifests += await tensorflow_variables(self._peers, view, {each.name for each in manifests}, deadline)
+        return worker_pb2.Manifests(manifests=manifests)
 
     async def _ask_registrar(self, session: worker_pb2.Session, method: str, request: Any, deadline: Deadline) -> Any:
         view = await self._sessions.view(session, deadline)

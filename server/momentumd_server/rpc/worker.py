@@ -114,7 +114,7 @@ class Worker:
                 bytes=sum(shard.block.nbytes for shard in each.shards.values()),
             )
             for each in self._runtime.store.holdings.values()
-            if not each.trouble
+            if not each.trouble and (not request.only_tensorflows or (each.is_tensorflows and each.version))
         ]
         return pb.TaskStatus(
             info=self._info(),

@@ -19,6 +19,7 @@ from momentumd_server.tensorflow.errors import reworded
 from momentumd_server.tensorflow.frames import Frame, Iteration
 from momentumd_server.tensorflow.program import Instruction, Program, Role
 from momentumd_server.tensorflow.rendezvous import Rendezvous, Token
+from momentumd_server.tensorflow.tensors import handle_in
 from momentumd_server.tensorflow.variables import Variable
 from momentumd_server.waiting import Signal
 
@@ -260,7 +261,7 @@ async def _read_references(instruction: Instruction, inputs: list[Any]) -> Array
     """Puts values in their place. A gather of rows reads just those, and this gives its output."""
     for slot in reversed(instruction.references):
         if inputs[slot] is not None:
-            variable = Variable(instruction.site.resources, inputs[slot].item())
+            variable = Variable(instruction.site.resources, handle_in(inputs[slot]))
             if not slot and instruction.gathers_rows and all(axis.size == 1 and not axis for axis in inputs[2:]):
                 return await variable.read(inputs[1])
             inputs[slot] = await variable.read()

@@ -10,7 +10,7 @@ import numpy as np
 
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import Error, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
-from momentumd_protos.tensorflow.graph_pb2 import AttrValue, TensorShapeProto
+from momentumd_protos.tensorflow.graph_pb2 import AttrValue, TensorShapeProto, VariantTensorDataProto
 from momentumd_server.tensorflow import tensors
 from momentumd_server.tensorflow.computing import QUICK_BYTES_MAX, compute, quietly
 from momentumd_server.tensorflow.errors import Unimplemented
@@ -20,7 +20,8 @@ from momentumd_server.tensorflow.signatures import Attrs, required, signature_of
 from momentumd_server.tensorflow.tensors import OBJECT, Handle
 from momentumd_server.tensorflow.variables import Variable
 
-_BAD_INPUT = (ValueError, IndexError, TypeError, OverflowError, ZeroDivisionError)
+_BAD_INPUT = (ValueError, IndexError, TypeError, OverflowError, ZeroDivisionError, AttributeError)
+_OBJECTS = (bytes, Handle, VariantTensorDataProto)
 
 
 def _shape(message: TensorShapeProto) -> tuple[int, ...] | None:
@@ -134,10 +135,9 @@ class Kernel:
                 arguments.append(list(inputs[at : at + count]))
             elif wrapper is None:
                 arguments.append(inputs[at])
-            elif isinstance(handle := inputs[at].item(), Handle):
-                arguments.append(handle if wrapper is Handle else Variable(self._resources, handle))
             else:
-                raise InvalidArgument("an input should be a resource or a reference, but is not", "DTYPE_MISMATCH")
+                handle = tensors.handle_in(inputs[at])
+                arguments.append(handle if wrapper is Handle else Variable(self._resources, handle))
             at += 1 if count is None else count
         return arguments
 
@@ -149,7 +149,10 @@ class Kernel:
             flat = result if is_list[0] else [result]
         else:
             flat = [each for many, part in zip(is_list, result, strict=True) for each in (part if many else [part])]
-        return [np.asarray(each, dtype) for each, dtype in zip(flat, self._output_dtypes, strict=True)]
+        outputs = [np.asarray(each, dtype) for each, dtype in zip(flat, self._output_dtypes, strict=True)]
+        if any(each.dtype == OBJECT and each.size and not isinstance(each.flat[0], _OBJECTS) for each in outputs):
+            raise InvalidArgument("the op cannot give strings, resources or variants", "BAD_DTYPE")
+        return outputs
 
 
 def _as_status(error: BaseException) -> InvalidArgument | ResourceExhausted:

@@ -86,6 +86,12 @@ def boxed(value: object) -> Array:
     return array
 
 
+def handle_in(array: Array) -> Handle:
+    if array.size != 1 or not isinstance(handle := array.item(), Handle):
+        raise InvalidArgument("an input should be a resource or a reference, but is not", "DTYPE_MISMATCH")
+    return handle
+
+
 def bounded(shape: Iterable[int], dtype: DType) -> tuple[int, ...]:
     """Call it before making a tensor that may be much larger than what it is made from."""
     lengths = tuple(map(int, shape))

@@ -77,7 +77,7 @@ class Cluster(ExitStack):
         self._launch(job, index)
         wait_until(lambda: _is_listening(self.jobs[job][index]), 60)
 
-    def client(self, function, *arguments, timeout_s=120):
+    def client(self, function, *arguments, timeout_s=90):
         """Yields what `function(jobs, *arguments)` yields in a new process, which waits until it is asked for more."""
         ours, theirs = _forks.Pipe()
         self._fork(_answer, theirs, function, (self.jobs, *arguments))

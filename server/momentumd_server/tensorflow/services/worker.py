@@ -1,5 +1,6 @@
 """tensorflow.WorkerService: this task's part in a master's steps."""
 
+import asyncio
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from momentumd_server.tensorflow.host import Host, Session
 from momentumd_server.tensorflow.services import Handler
 
 PROGRAMS_MAX = 10_000  # In one session.
+_HEAD_START_S = 0.5
 _DEAD = pb.RecvTensorResponse(is_dead=True, tensor=tensors.to_proto(np.empty(0, np.float32))).SerializeToString()
 
 
@@ -91,11 +93,7 @@ class WorkerService:
         request, contents = parse_apart(pb.RunGraphRequest, data, (3, 2))
         try:
             self._host.refuse_repeat(request.request_id)
-            try:
-                session = self._session(request)
-            except Aborted:
-                with self._host.default_session.stepping(request.step_id):  # Others may be waiting for its tensors.
-                    raise
+            session = await self._session_for_step(request)
             with session.stepping(request.step_id) as rendezvous:
                 if request.is_partial:
                     raise Unimplemented("momentumd does not implement partial runs")
@@ -116,6 +114,19 @@ class WorkerService:
             return pb.RunGraphResponse(
                 status_code=number_of(error), status_error_message=str(error)
             ).SerializeToString()
+
+    async def _session_for_step(self, request: pb.RunGraphRequest) -> Session:
+        """After a restart, the tasks that wait for this one's tensors are told before the master is.
+
+        Otherwise a stock master cancels them, and may report that instead, from which MonitoredSession does not recover.
+        """
+        try:
+            return self._session(request)
+        except Aborted as error:
+            with self._host.steps.joining(request.step_id) as rendezvous:
+                rendezvous.abort(error)
+            await asyncio.sleep(_HEAD_START_S)
+            raise
 
     async def _clean_up_graph(self, data: bytes) -> bytes:
         self._host.steps.end(parse(pb.CleanupRequest, data).step_id)
