@@ -122,7 +122,7 @@ def shutting_down_tpus(jobs):
 
     v1.disable_eager_execution()
     with tf.device(f"{PS0}/device:TPU_SYSTEM:0"), session_on(jobs) as session:
-        yield session.run(shutdown_tpu_system()).tolist()
+        yield session.run(shutdown_tpu_system())
 
 
 def allocating(jobs, sizes):

@@ -140,7 +140,7 @@ def test_variables_live_on_tpus_and_the_op_shuts_those_down(tmp_path):
         counts = cluster.client(program, "counting", "/device:TPU:0")
         assert next(counts) == [1, 2]
         assert client.list_devices("tpu")[0].memory_used_bytes == 16
-        assert list(cluster.client(program, "shutting_down_tpus")) == [[True]]
+        assert list(cluster.client(program, "shutting_down_tpus")) == [True]
         assert next(counts) == "FailedPreconditionError"
         client.initialize_tpu_system()
         assert next(counts) == [3, 6]

@@ -5,11 +5,8 @@ import importlib
 import pytest
 
 from momentumd_server.tensorflow.ops import OPS
-from tests.support.kernels import kernels
-
-pytest.importorskip("tensorflow")
-
 from tests.integration.tensorflow.op_cases.twin import CASES, Twin
+from tests.support.kernels import kernels
 
 for module in ("arithmetic", "arrays", "checkpoints", "containers", "sampling", "variables"):
     importlib.import_module(f"tests.integration.tensorflow.op_cases.{module}")

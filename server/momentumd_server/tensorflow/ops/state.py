@@ -144,4 +144,4 @@ async def destroy(handle: Handle, *, ignore_lookup_error: bool, site: Site) -> N
 
 @op("ShutdownTPUSystem", waits=True)
 async def shut_down_tpu_system(*, site: Site) -> Any:
-    return [await site.facilities.shut_down_tpu_system()]
+    return await site.facilities.shut_down_tpu_system()

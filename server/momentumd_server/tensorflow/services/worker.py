@@ -118,7 +118,7 @@ class WorkerService:
     async def _session_for_step(self, request: pb.RunGraphRequest) -> Session:
         """After a restart, the tasks that wait for this one's tensors are told before the master is.
 
-        Otherwise a stock master cancels them, and may report that instead, from which MonitoredSession does not recover.
+        Otherwise a stock master cancels them, and may report that, from which MonitoredSession does not recover.
         """
         try:
             return self._session(request)
