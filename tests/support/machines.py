@@ -149,10 +149,10 @@ class Machine:
     def spawn(self, *words, **options):
         return self._network.spawn(*self.command(*words, **options))
 
-    def http_status(self, host, port, path):
-        """0 if nothing answers."""
+    def http_status(self, host, port, path, timeout_s=20):
+        """0 if nothing answers in time. A machine that is off does not even refuse."""
         request = 'exec 3<>"/dev/tcp/$0/$1" && printf "GET $2 HTTP/1.0\\r\\nHost: $0:$1\\r\\n\\r\\n" >&3 && cat <&3'
-        answer = self.run("bash", "-c", request, host, port, path).stdout
+        answer = self.run("timeout", timeout_s, "bash", "-c", request, host, port, path).stdout
         return int(answer.split()[1]) if answer else 0
 
     def power_off(self):

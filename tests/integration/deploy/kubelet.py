@@ -59,8 +59,8 @@ class Pod:
         return {each["name"]: each["containerPort"] for each in self._container["ports"]}[name]
 
     def passes(self, probe, prober):
-        request = self._container[probe]["httpGet"]
-        return 200 <= prober.http_status(self.machine.ip, self.port(request["port"]), request["path"]) < 400
+        request, timeout_s = self._container[probe]["httpGet"], self._container[probe].get("timeoutSeconds", 1)
+        return 200 <= prober.http_status(self.machine.ip, self.port(request["port"]), request["path"], timeout_s) < 400
 
     def wait_until_ready(self, prober):
         self.process.ready()

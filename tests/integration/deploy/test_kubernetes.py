@@ -161,7 +161,7 @@ def test_pods_run_a_cluster_with_tls_that_outlives_a_deleted_and_a_killed_pod(ne
 
     assert pods[0].delete() == 0
     pods[2].machine.power_off()
-    assert not pods[2].passes("livenessProbe", node)
+    assert not pods[2].passes("readinessProbe", node)
     stepper.begin()
     for pod in [create(0), create(2)]:  # At new addresses.
         pod.wait_until_ready(node)
