@@ -12,6 +12,7 @@ from momentumd._logic.deadline import Deadline
 from momentumd_protos.errors import PermissionDenied, Unavailable
 from momentumd_protos.names import Address
 from momentumd_protos.v1.master_pb2 import ShutdownTPUSystemRequest
+from momentumd_server import process
 from momentumd_server.config import TaskConfig
 from momentumd_server.durability.options import Mode
 from momentumd_server.monitoring.grpc_counts import GrpcCounts, MethodCounts
@@ -37,6 +38,7 @@ SERVICES = {
 }
 # TensorFlow makes a call for each tensor of a step, where a native client makes one for all.
 _CALLS_FOR_A_NATIVE_ONE = 16
+_SWEEPS_TO_RELEASE = 10
 
 
 class TensorFlowDoor:
@@ -57,6 +59,7 @@ class TensorFlowDoor:
         self._handlers: dict[str, Handler] = {}
         self._loading = asyncio.Lock()
         self._calls = 0
+        self._quiet_sweeps = 0  # Since the last call began.
 
     def grpc_handlers(self, counts: GrpcCounts) -> list[Any]:
         return [
@@ -76,6 +79,9 @@ class TensorFlowDoor:
     async def sweep(self) -> None:
         if self._host:
             await self._host.sweep()
+            self._quiet_sweeps += 1
+            if self._quiet_sweeps == _SWEEPS_TO_RELEASE:
+                await asyncio.to_thread(process.release_freed_memory)
 
     def abort_steps(self) -> None:
         """With the status that makes TensorFlow's clients wait for this task to come back."""
@@ -101,6 +107,7 @@ class TensorFlowDoor:
             # A snapshot may be older than what TensorFlow has seen, and it could not tell.
             is_exact = bool(settings.durability and settings.durability.mode is Mode.JOURNAL)
             await variables.adopt_recovered(made.shared, keep=is_exact)
+            process.keep_freed_memory(settings.limits.in_flight_bytes)
             self._bound_tensors = tensors.BYTES_MAX.set
             self._host, self._handlers = made, handlers_of(made)
 
@@ -138,6 +145,7 @@ class TensorFlowDoor:
 
         async def handle(message: Any, context: Any) -> Any:
             self._calls += 1
+            self._quiet_sweeps = 0
             try:
                 await self._admit()
                 return await (self._serve_stream(context, counts) if streams else self._handlers[name](message))
