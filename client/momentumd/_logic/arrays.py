@@ -36,7 +36,8 @@ def flat_input(value: Any, shape: tuple[int, ...], dtype: DType, what: str) -> A
         return value.ravel()
     array, untyped = _as_array(value, what)
     if array.shape != shape and not (untyped and array.size == 0 and 0 in shape):
-        raise InvalidArgument(f"{what} has shape {array.shape}; expected {shape}", "SHAPE_MISMATCH")
+        advice = ": it is None, so leave it out" if value is None else ""
+        raise InvalidArgument(f"{what} has shape {array.shape}; expected {shape}{advice}", "SHAPE_MISMATCH")
     if untyped:
         like = dtypes.FLOAT32 if dtypes.is_half(dtype) else dtype
         exact = array.dtype.kind in "biu" and dtype.kind in "iu" and (array.astype(dtype) == array).all()
@@ -44,7 +45,8 @@ def flat_input(value: Any, shape: tuple[int, ...], dtype: DType, what: str) -> A
     else:
         fits = dtypes.supported(array.dtype, what) == dtype
     if not fits:
-        raise InvalidArgument(f"{what} has dtype {array.dtype}; expected {dtype}", "DTYPE_MISMATCH")
+        advice = f"convert it with .astype('{dtype}')"
+        raise InvalidArgument(f"{what} has dtype {array.dtype}; expected {dtype}: {advice}", "DTYPE_MISMATCH")
     return array.astype(dtype, copy=False).ravel()
 
 

@@ -243,7 +243,10 @@ class GroupHandle(Handle):
             for name, grad in grads.items():
                 place = self._places.get(name)
                 if place is None:
-                    raise InvalidArgument(f"{self.manifest} has no tensor named {name!r:.80}", "UNKNOWN_TENSOR")
+                    known = f"use its names, such as {list(self._places)[:3]}"
+                    raise InvalidArgument(
+                        f"{self.manifest} has no tensor named {name!r:.80}; {known}", "UNKNOWN_TENSOR"
+                    )
                 flats[name] = arrays.flat_input(grad, place.shape, place.dtype, self._labels[name])
         else:
             raise InvalidArgument(f"gradients must be a dict of arrays, not {type(grads).__name__}", "BAD_GRADIENTS")

@@ -164,7 +164,8 @@ async def settled_state(session: Session, request: OpenRequest, deadline: Deadli
     while True:
         state: NameState = await session.call("Open", request, deadline)
         if state.state == NameState.ABSENT:
-            raise NotFound(f"there is no variable, group or table named {request.name!r}", "UNKNOWN_NAME")
+            advice = "`momentumd variables` lists them, and initial values or a size would create it"
+            raise NotFound(f"there is no variable, group or table named {request.name!r}; {advice}", "UNKNOWN_NAME")
         if state.state != NameState.BUSY:
             return state
         if deadline.remaining_s() < 5 * _BUSY_PAUSE_S:

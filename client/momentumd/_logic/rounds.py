@@ -175,7 +175,11 @@ class Participant:
     def _check_time(self, reply: RoundReply, deadline: Deadline) -> None:
         if deadline.remaining_s() < _LAST_MOMENT_S:
             state = Round.from_message(reply.state) if reply.HasField("state") else "a task keeps losing its part"
-            raise DeadlineExceeded(f"{self._group.manifest} waited {deadline.timeout_s:g} s: {state}", "ROUND_TIMEOUT")
+            lacks_trainers = isinstance(state, Round) and not state.trouble and len(state.arrived) < state.size
+            advice = "; start the other trainers, or give the rounds a quorum" if lacks_trainers else ""
+            raise DeadlineExceeded(
+                f"{self._group.manifest} waited {deadline.timeout_s:g} s: {state}{advice}", "ROUND_TIMEOUT"
+            )
 
     async def _renew(self, contribution: Contribution, lease_s: float) -> None:
         await self._ask(RoundOp.ENTER, contribution, Deadline(lease_s))
