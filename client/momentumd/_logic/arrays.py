@@ -65,11 +65,11 @@ def flat_output(out: Any, shape: tuple[int, ...], dtype: DType, what: str) -> Ar
 
 def row_ids(value: Any, rows: int, owner: object) -> Array:
     """`value` as int64, if each element is a row of `owner`."""
-    ids, _ = _as_array(value, "the list of rows")
+    ids = value if type(value) is np.ndarray else _as_array(value, "the list of rows")[0]
     if ids.size and ids.dtype.kind not in "iu":
         raise InvalidArgument(f"rows of {owner} are named by integers, not {ids.dtype}", "DTYPE_MISMATCH")
     wide = ids.astype(dtypes.INT64, copy=False)
-    if ids.size and wide.view(np.uint64).max() >= rows:  # Unsigned, a negative id is a vast one.
+    if ids.size and np.maximum.reduce(wide.view(np.uint64), None) >= rows:  # Unsigned, a negative id is a vast one.
         at = int(np.argmax(wide.view(np.uint64) >= rows))
         raise InvalidArgument(
             f"id {ids.flat[at]} (at position {at}) is outside {owner}, which has {rows} rows",

@@ -15,25 +15,41 @@ from momentumd_protos import dtypes
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import Error
 from momentumd_protos.regions import Region, aligned
-from momentumd_protos.v1.request_pb2 import Op, Reply, Request
+from momentumd_protos.v1.request_pb2 import Op, Reply, Request, UpdateId
 
 T = TypeVar("T")
 Job: TypeAlias = Coroutine[Any, Any, T]
+
+_NO_OP = Op()
 
 
 class Exchange:
     """A request to one task, with the arrays that it sends and those that its reply fills."""
 
-    __slots__ = ("extent", "receive", "region", "request", "send", "task")
+    __slots__ = ("extent", "is_relayed", "op", "receive", "region", "request", "send", "task", "update")
 
     def __init__(self, task: str) -> None:
         self.task = task
         self.request = Request()
+        self.update = self.request.update
+        self.op = _NO_OP  # The request's first.
+        self.is_relayed = False  # It came through the master's own RPCs, and keeps the id that its sender gave it.
         # Flat, contiguous arrays in the payload's or the reply's order, each with its offset in shared memory.
         self.send: list[tuple[int, Array]] = []
         self.receive: list[tuple[int, Array]] = []
         self.extent = 0  # The end of the last of those offsets.
         self.region: Region | None = None  # If set, the arrays already lie at their offsets in it.
+
+    def add_op(self, **fields: Any) -> Op:
+        op = self.request.ops.add(**fields)
+        if self.op is _NO_OP:
+            self.op = op
+        return op
+
+    def relay(self, update: UpdateId | None) -> None:
+        if update and update.client:
+            self.update.CopyFrom(update)
+            self.is_relayed = True
 
     def reserve(self, size_bytes: int) -> int:
         at = aligned(self.extent)
@@ -54,12 +70,12 @@ class Exchange:
         self.receive.append((at, out))
 
     def _attach(self, arrays: Sequence[Array]) -> int:
-        size_bytes = sum(array.nbytes for array in arrays)
-        self.request.payload_bytes += size_bytes
-        first = at = self.reserve(size_bytes)
+        first = at = aligned(self.extent)
         for array in arrays:
             self.send.append((at, array))
             at += array.nbytes
+        self.extent = at
+        self.request.payload_bytes += at - first
         return first
 
 

@@ -62,7 +62,7 @@ class GroupHandle(Handle):
     async def push(
         self, grads: Mapping[str, Any], lr: Lr, terms: Terms, deadline: Deadline, update: UpdateId | None = None
     ) -> None:
-        region = self._region_of(grads, None)
+        region = None if type(grads) is dict else self._region_of(grads, None)
         await self._send(self._flat_grads(grads), None, region, lr, terms, deadline, update)
 
     async def step(
@@ -149,17 +149,18 @@ class GroupHandle(Handle):
         update: UpdateId | None,
     ) -> int:
         spec = self.manifest.spec
-        exchanges = self._exchanges(grads, outs, region, self._bfloat16_wire)
+        plans = self._plans(grads, outs, region, self._bfloat16_wire)
+        exchanges = self._exchanges(plans, grads, outs, region)
         rates = () if lr is None and not spec.clips else rates_for(self.manifest, lr, grads)
-        for exchange in exchanges:
-            if rates:
-                exchange.request.ops[0].rates.extend(rates)
-            if update:
-                exchange.request.update.CopyFrom(update)
+        for exchange in exchanges if rates or update else ():
+            exchange.op.rates.extend(rates)
+            exchange.relay(update)
         if spec.max_staleness is None:
             replies = await self.run(exchanges, deadline)
+            for plan, exchange in () if rates or update else zip(plans, exchanges):  # noqa: B905
+                plan.recycle(exchange)
         else:  # One task judges it, or shards would disagree.
-            exchanges[0].request.ops[0].base_version = checked_count(base, "base_version", 0, 2**62)
+            exchanges[0].op.base_version = checked_count(base, "base_version", 0, 2**62)
             replies = await self.run(exchanges[:1], deadline) + await self.run(exchanges[1:], deadline)
         self.applied = True
         return min(reply.versions[0] for reply in replies) if outs is not None else 0
@@ -168,10 +169,11 @@ class GroupHandle(Handle):
         self, region: Region | None, deadline: Deadline, grads: Mapping[str, Array], contribution: Contribution
     ) -> None:
         in_place = region and all(np.may_share_memory(flat, region.memory) for flat in islice(grads.values(), 1))
-        exchanges = self._exchanges(grads, None, region if in_place else None, self._bfloat16_wire)
+        region = region if in_place else None
+        exchanges = self._exchanges(self._plans(grads, None, region, self._bfloat16_wire), grads, None, region)
         for exchange in exchanges:
-            exchange.request.ops[0].kind = Op.STAGE
-            exchange.request.ops[0].round.contribution.CopyFrom(contribution)
+            exchange.op.kind = Op.STAGE
+            exchange.op.round.contribution.CopyFrom(contribution)
         await self.run(exchanges, deadline)
 
     async def _pull(
@@ -181,29 +183,36 @@ class GroupHandle(Handle):
         versions = dict.fromkeys(self.seen, -1)
         while True:
             newest = max(versions.values())
-            behind = [
-                each for each in self._exchanges(None, outs, region, narrow) if versions[each.task] < max(newest, 0)
-            ]
+            plans = [each for each in self._plans(None, outs, region, narrow) if versions[each.task] < max(newest, 0)]
+            behind = self._exchanges(plans, None, outs, region)
             if not behind or (newest >= 0 and not self.manifest.spec.rounds):
                 return min(versions.values())
             if newest >= 0:
                 await self.participant.look(deadline)  # After a restart, this makes the decider finish that round.
             for exchange in behind:
                 if (awaited := newest - 1 if newest > 0 else newer_than) is not None:
-                    exchange.request.ops[0].newer_than = awaited
+                    exchange.op.newer_than = awaited
             for exchange, reply in zip(behind, await self.run(behind, deadline), strict=True):
                 versions[exchange.task] = reply.versions[0]
 
-    def _exchanges(
+    def _plans(
         self, grads: Mapping[str, Array] | None, outs: Mapping[str, Array] | None, region: Region | None, narrow: bool
-    ) -> list[Exchange]:
+    ) -> list[TaskPlan]:
         pushed = None if grads is None else len(grads) == len(self._places) or frozenset(grads)
+        return self._plan(pushed, outs is not None, narrow, region is not None)
+
+    def _exchanges(
+        self,
+        plans: list[TaskPlan],
+        grads: Mapping[str, Array] | None,
+        outs: Mapping[str, Array] | None,
+        region: Region | None,
+    ) -> list[Exchange]:
         exchanges = []
-        for plan in self._plan(pushed, outs is not None, narrow, region is not None):
+        for plan in plans:
             exchanges.append(exchange := plan.exchange(grads or _NOTHING, outs or _NOTHING))
             exchange.region = region
-            op = exchange.request.ops[0]
-            op.seen_stamp, op.seen_version = self.seen[plan.task]
+            exchange.op.seen_stamp, exchange.op.seen_version = self.seen[plan.task]
         return exchanges
 
     def _outs_for(

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -72,14 +72,26 @@ class TaskPlan:
     send: list[tuple[int, str, slice]]
     receive: list[tuple[int, str, slice]]
     extent: int
+    spares: list[Exchange] = field(default_factory=list)
 
     def exchange(self, grads: Mapping[str, Array], outs: Mapping[str, Array]) -> Exchange:
-        exchange = Exchange(self.task)
-        exchange.request.CopyFrom(self.request)
-        exchange.send = [(at, grads[name][part]) for at, name, part in self.send]
-        exchange.receive = [(at, outs[name][part]) for at, name, part in self.receive]
-        exchange.extent = self.extent
+        try:
+            exchange = self.spares.pop()
+        except IndexError:
+            exchange = Exchange(self.task)
+            exchange.request.MergeFrom(self.request)
+            exchange.op, exchange.extent = exchange.request.ops[0], self.extent
+        for at, name, part in self.send:
+            exchange.send.append((at, grads[name][part]))
+        for at, name, part in self.receive:
+            exchange.receive.append((at, outs[name][part]))
         return exchange
+
+    def recycle(self, exchange: Exchange) -> None:
+        """Takes back one that was answered, and to which the caller added nothing."""
+        if not exchange.update.age_s:
+            exchange.send, exchange.receive, exchange.region = [], [], None
+            self.spares.append(exchange)
 
 
 def plan_step(

@@ -39,19 +39,18 @@ class Handle:
 
     def new_op(self, task: str, kind: Op.Kind, update: UpdateId | None = None) -> tuple[Exchange, Op]:
         exchange = Exchange(task)
-        if update:
-            exchange.request.update.CopyFrom(update)
+        exchange.relay(update)
         return exchange, self.add_op(exchange, kind)
 
     def add_op(self, exchange: Exchange, kind: Op.Kind) -> Op:
         stamp, version = self.seen[exchange.task]
-        return exchange.request.ops.add(kind=kind, object_id=self.manifest.id, seen_version=version, seen_stamp=stamp)
+        return exchange.add_op(kind=kind, object_id=self.manifest.id, seen_version=version, seen_stamp=stamp)
 
     async def run(self, exchanges: Sequence[Exchange], deadline: Deadline) -> list[Reply]:
         try:
             replies = await self.session.run(exchanges, deadline)
         except (NotFound, DataLoss) as error:
-            await self.explain(error, exchanges[0].request.ops[0].object_id, deadline)
+            await self.explain(error, exchanges[0].op.object_id, deadline)
             raise
         for exchange, reply in zip(exchanges, replies, strict=True):
             if not self.absorb(exchange, reply, 0):
@@ -92,7 +91,7 @@ class Handle:
     async def tell_tasks(self, manifest: Manifest, deadline: Deadline, check_only: bool = False) -> None:
         message, exchanges = encode_manifest(manifest), [Exchange(task) for task in manifest.shards_by_task]
         for exchange in exchanges:
-            exchange.request.ops.add(kind=Op.CONFIGURE, object_id=manifest.id, manifest=message, check_only=check_only)
+            exchange.add_op(kind=Op.CONFIGURE, object_id=manifest.id, manifest=message, check_only=check_only)
         await self.session.run(exchanges, deadline)
 
     async def follow_restore(self, deadline: Deadline) -> bool:
@@ -199,7 +198,7 @@ def _allocations(manifest: Manifest, start: Op) -> list[Exchange]:
     message, exchanges = encode_manifest(manifest), []
     for task, shards in manifest.shards_by_task.items():
         exchanges.append(exchange := Exchange(task))
-        op = exchange.request.ops.add(kind=Op.CREATE, object_id=manifest.id, manifest=message)
+        op = exchange.add_op(kind=Op.CREATE, object_id=manifest.id, manifest=message)
         op.MergeFrom(start)
         for shard in shards:
             op.writes.add(shard=shard)
@@ -221,7 +220,7 @@ async def _load(session: Session, manifest: Manifest, task: str, loader: Loader,
         piece = max(_LOAD_BYTES // spec.buckets[shard.bucket].dtype.itemsize // unit, 1) * unit
         for start in range(0, shard.size, piece):
             exchange = Exchange(task)
-            op = exchange.request.ops.add(kind=Op.LOAD, object_id=manifest.id)
+            op = exchange.add_op(kind=Op.LOAD, object_id=manifest.id)
             loader(manifest, exchange, op, index, start, min(start + piece, shard.size))
             await session.run([exchange], deadline)
             deadline.extend()

@@ -168,7 +168,7 @@ class _SavedObject:
                     exchanges = []
                     for shard, at, view in _shard_views(target, index, start, window):
                         exchanges.append(exchange := Exchange(target.shards[shard].task))
-                        op = exchange.request.ops.add(kind=Op.LOAD, object_id=target.id)
+                        op = exchange.add_op(kind=Op.LOAD, object_id=target.id)
                         exchange.write(op, shard, [view.ravel()], at)
                         op.writes[0].plane = plane
                     await session.run(exchanges, deadline)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
@@ -42,15 +43,16 @@ class UpdateNumbers:
         self._client = os.urandom(12).hex()
         self._lock = threading.Lock()
         self._last: dict[str, int] = {}
-        self._unfinished: dict[str, dict[int, None]] = {}  # In rising order.
+        self._unfinished: dict[str, dict[int, None]] = defaultdict(dict)  # In rising order.
 
     def start(self, task: str, update: UpdateId) -> int:
         with self._lock:
             number = self._last[task] = self._last.get(task, 0) + 1
-            unfinished = self._unfinished.setdefault(task, {})
+            unfinished = self._unfinished[task]
             unfinished[number] = None
             update.oldest_unfinished = next(iter(unfinished))
-        update.client = self._client
+        if not update.number:  # A message that is used again keeps every string that it was ever given.
+            update.client = self._client
         update.number = number
         return number
 
@@ -100,11 +102,8 @@ class Session:
         return replies
 
     async def _deliver(self, exchange: Exchange, deadline: Deadline) -> Reply:
-        request = exchange.request
-        update = request.update
-        number = 0
-        # An update that came through the master's own RPCs keeps the id that its sender gave it.
-        if request.ops[0].kind in CHANGING and not update.client:
+        request, update, number = exchange.request, exchange.update, 0
+        if exchange.op.kind in CHANGING and not exchange.is_relayed:
             number = self._numbers.start(exchange.task, update)
         started_s = monotonic()
         try:
@@ -133,7 +132,7 @@ class Session:
         first = min(errors, key=lambda error: isinstance(error, unsure))
         message = "; ".join(list(dict.fromkeys(map(str, [first, *errors])))[:8])
         reason = first.reason
-        if exchanges[0].request.ops[0].kind in CHANGING:
+        if exchanges[0].op.kind in CHANGING:
             if reason == "WRONG_MODE" and any(getattr(each, "reason", "") != reason for each in outcomes):
                 reason = "PARTLY_APPLIED"  # It must not be sent again in the other mode.
             tasks: dict[str, list[str]] = {}

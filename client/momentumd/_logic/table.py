@@ -110,8 +110,7 @@ class _Batch:
     def op_for(self, table: TableHandle, task: str) -> tuple[Exchange, Op]:
         if task not in self._tasks:
             self._tasks[task] = Exchange(task), {}
-            if self._update:
-                self._tasks[task][0].request.update.CopyFrom(self._update)
+            self._tasks[task][0].relay(self._update)
         exchange, ops = self._tasks[task]
         if table not in ops:
             ops[table] = table.add_op(exchange, self.kind)
@@ -132,7 +131,7 @@ class _Batch:
 
 
 def _require_distinct(tables: Sequence[TableHandle]) -> None:
-    if len({table.manifest.id for table in tables}) < len(tables):
+    if len(tables) > 1 and len({table.manifest.id for table in tables}) < len(tables):
         raise InvalidArgument("a table is named twice; join its ids into one array", "BAD_REQUEST")
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 
 import numpy as np
 
-from momentumd_protos.dtypes import BYTE, Array
+from momentumd_protos.dtypes import Array
 
 _PIECE_BYTES = 4 << 20
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -18,10 +18,9 @@ def copy_arrays(memory: Array, placed: Sequence[tuple[int, Array]], *, inward: b
     pairs = []
     total_bytes = 0
     for at, array in placed:
-        size = array.nbytes
-        total_bytes += size
-        ours, shared = array.view(BYTE), memory[at : at + size]
-        pairs.append((shared, ours) if inward else (ours, shared))
+        total_bytes += array.nbytes
+        shared = np.frombuffer(memory, array.dtype, array.size, at)
+        pairs.append((shared, array) if inward else (array, shared))
     if total_bytes < 2 * _PIECE_BYTES:
         for target, source in pairs:
             target[:] = source
@@ -29,9 +28,10 @@ def copy_arrays(memory: Array, placed: Sequence[tuple[int, Array]], *, inward: b
 
     pieces = iter(
         [
-            (target[start : start + _PIECE_BYTES], source[start : start + _PIECE_BYTES])
+            (target[start : start + count], source[start : start + count])
             for target, source in pairs
-            for start in range(0, target.size, _PIECE_BYTES)
+            for count in [_PIECE_BYTES // target.itemsize]
+            for start in range(0, target.size, count)
         ]
     )
 

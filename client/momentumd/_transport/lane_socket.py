@@ -18,6 +18,7 @@ from momentumd_protos.frames import LANE_PREFIX, Cursor
 from momentumd_protos.v1.request_pb2 import Reply
 
 _READ_AHEAD_BYTES = 4096
+_PREFIX_BYTES = LANE_PREFIX.size
 _BURST_BYTES = 8 << 20  # More than a socket's buffer takes at once.
 _SPINNING = threading.Lock()  # Two threads that polled would only fight over the GIL.
 
@@ -77,29 +78,32 @@ class LaneSocket:
 
     def _read_reply(self, data: Cursor | None, deadline: Deadline) -> Reply:
         while True:
-            kind, size = LANE_PREFIX.unpack(self._read(LANE_PREFIX.size, deadline))
-            if kind == frames.LANE_DATA and data is not None and size <= data.remaining:
-                self._read_into(data, size, deadline)
-            elif kind == frames.LANE_REPLY and size <= wire.MESSAGE_BYTES_MAX:
-                try:
-                    return Reply.FromString(self._read(size, deadline))
-                except DecodeError:
-                    raise ConnectionError("its reply is damaged") from None
-            else:
+            while len(self._unread) < _PREFIX_BYTES:
+                self._read_more(deadline)
+            kind, size = LANE_PREFIX.unpack_from(self._unread)
+            if kind == frames.LANE_REPLY and size <= wire.MESSAGE_BYTES_MAX:
+                break
+            if kind != frames.LANE_DATA or data is None or size > data.remaining:
                 raise ConnectionError("what answered is not a momentumd lane")
+            self._unread = self._unread[_PREFIX_BYTES:]
+            self._read_into(data, size, deadline)
+        while len(self._unread) < (end := _PREFIX_BYTES + size):
+            self._read_more(deadline)
+        body, self._unread = self._unread[_PREFIX_BYTES:end], self._unread[end:]
+        try:
+            return Reply.FromString(body)
+        except DecodeError:
+            raise ConnectionError("its reply is damaged") from None
 
-    def _read(self, size: int, deadline: Deadline) -> bytes:
-        while len(self._unread) < size:
-            try:
-                received = self._socket.recv(_READ_AHEAD_BYTES)
-            except BlockingIOError:
-                self._wait(self._readable, deadline)
-                continue
-            if not received:
-                raise ConnectionError("it closed the connection")
-            self._unread += received
-        found, self._unread = self._unread[:size], self._unread[size:]
-        return found
+    def _read_more(self, deadline: Deadline) -> None:
+        try:
+            received = self._socket.recv(_READ_AHEAD_BYTES)
+        except BlockingIOError:
+            self._wait(self._readable, deadline)
+            return
+        if not received:
+            raise ConnectionError("it closed the connection")
+        self._unread += received
 
     def _read_into(self, data: Cursor, size: int, deadline: Deadline) -> None:
         early, self._unread = self._unread[:size], self._unread[size:]

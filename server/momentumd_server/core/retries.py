@@ -56,6 +56,9 @@ class RetryRecord:
         oldest_unfinished = min(oldest_unfinished, number)
         if oldest_unfinished > record.oldest_unfinished:
             record.oldest_unfinished = oldest_unfinished
-            record.applied = {each for each in record.applied if each >= oldest_unfinished}
+            if len(record.applied) == 1 and oldest_unfinished - 1 in record.applied:  # One update at a time.
+                record.applied.clear()
+            else:
+                record.applied = {each for each in record.applied if each >= oldest_unfinished}
         if number >= record.oldest_unfinished:
             record.applied.add(number)

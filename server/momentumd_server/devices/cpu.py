@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 QUICK_BYTES_MAX = 2 << 20  # About a third of a millisecond.
 _JOB_BYTES = 4 << 20
+_CACHED_BYTES_LEAST = 16 << 10
 
 
 def _variant(work: Work) -> tuple[object, ...]:
@@ -126,6 +127,17 @@ class CpuBackend:
         merged, _ = await self._spread([functools.partial(self._call, "merge_rows", ids, data, sum_as), repeat])
         self._warm.add(variant)
         return cast(tuple[Array, Array], merged)
+
+    async def cache_slots(self, block: Block, ids: Array) -> None:
+        """Only a hint, so it does nothing where it would cost more than it could save."""
+        size_bytes = ids.size * block.width * block.dtype.itemsize * (block.planes - 1)
+        if block.backend is not self or not _CACHED_BYTES_LEAST <= size_bytes <= QUICK_BYTES_MAX:
+            return
+        if (variant := ("cache_slots",)) in self._warm:
+            self._calls.cache_slots(block, ids)
+        else:
+            await self._spread([functools.partial(self._call, "cache_slots", block, ids)])
+            self._warm.add(variant)
 
     async def draw(
         self, out: Array, normal: bool, scale: float, key: int, width: int, first_row: int, row_step: int

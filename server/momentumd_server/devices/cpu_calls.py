@@ -9,7 +9,7 @@ from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.rules import Rule
 from momentumd_protos.v1.tensor_pb2 import DT_BFLOAT16, DT_COMPLEX64, DT_COMPLEX128, DT_DOUBLE, DT_FLOAT, DT_HALF
 from momentumd_server.devices import kernels
-from momentumd_server.devices.work import RawMomentum, Read, Update, Work, Write
+from momentumd_server.devices.work import Block, RawMomentum, Read, Update, Work, Write
 
 # How kernels see each dtype, by its number. A rule treats the two parts of a complex number as two real ones.
 _SEEN_AS: dict[int, DType] = {
@@ -85,6 +85,11 @@ def _move(work: Read | Write) -> None:
         np.copyto(target.view(np.uint8), source.view(np.uint8))
     else:
         kernels.convert(_seen(target), _seen(source))
+
+
+def cache_slots(block: Block, ids: Array) -> None:
+    for plane in block.memory.planes[1:]:
+        kernels.cache_rows(plane.view(dtypes.BYTE), block.width * block.dtype.itemsize, ids)
 
 
 def blend(mean: Array, grad: Array, share: float) -> None:

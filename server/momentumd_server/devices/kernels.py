@@ -28,7 +28,7 @@ RULES = ("momentum", "keras_momentum", "adagrad", "adam", "amsgrad", "average") 
 # Kernels allocate nothing, so they need no reference counts, which cost an atomic operation for each row.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _TILE = 2048  # New values are copied out a tile at a time, while they are in the first-level cache.
-_ROWS_AHEAD = 8  # Rows are asked for this early, since a random row is in no cache.
+_ROWS_AHEAD = 16  # Rows are asked for this early, since a random row is in no cache.
 
 
 def kernel(function: F) -> F:
@@ -272,6 +272,12 @@ def read_rows(values: Array, width: int, ids: Array, out: Array) -> None:
         if i + _ROWS_AHEAD < ids.size:
             _prefetch_row(values, u64(ids[i + _ROWS_AHEAD] * width), u64(width))
         _copy(out, u64(i * width), values, u64(ids[i] * width), u64(width))
+
+
+@kernel
+def cache_rows(memory: Array, row_bytes: int, ids: Array) -> None:
+    for i in range(ids.size):
+        _prefetch_row(memory, u64(ids[i] * row_bytes), u64(row_bytes))
 
 
 @kernel

@@ -151,11 +151,12 @@ class Applier:
 
 
 def reply_to(plan: Plan) -> Reply:
-    reply = Reply()
+    versions, stamps = [], []
     for step in plan.steps:
         for holding in (step.holding, step.accum) if step.accum else (step.holding,):
-            reply.versions.append(holding.version)
-            reply.stamps.append(holding.stamp)
+            versions.append(holding.version)
+            stamps.append(holding.stamp)
+    reply = Reply(versions=versions, stamps=stamps)
     if plan.revisions:
         reply.revisions.extend(step.holding.manifest.revision for step in plan.steps)
     return reply

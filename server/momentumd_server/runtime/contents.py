@@ -61,6 +61,16 @@ def work_for(plan: Plan, already_applied: bool) -> list[Work]:
     return silent + with_output
 
 
+async def anticipate_update(plan: Plan, host: CpuBackend) -> None:
+    """In training, gathered rows are updated next. Their slots can come into the cache while the client works."""
+    for step in plan.steps:
+        holding = step.holding
+        is_training, holding.gathered_version = holding.version > holding.gathered_version, holding.version
+        for access in step.reads if is_training else ():
+            if access.ids is not None:
+                await host.cache_slots(access.shard.block, access.ids)
+
+
 def _change(step: Step, access: Access) -> Work:
     if step.accum:
         raw = step.op.raw
@@ -122,7 +132,7 @@ def count_steps(step: Step) -> None:
 def _check_ids(access: Access, manifest: Manifest) -> None:
     assert access.ids is not None
     unsigned = access.ids.view(np.uint64)
-    if unsigned.max() >= access.shard.rows:
+    if np.maximum.reduce(unsigned) >= access.shard.rows:
         raise InvalidArgument(
             f"row {access.ids[unsigned.argmax()]} is outside this shard of {manifest}, which has {access.shard.rows}",
             "INDEX_OUT_OF_RANGE",

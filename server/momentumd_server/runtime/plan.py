@@ -184,10 +184,16 @@ class Plan:
     def bind_shared(self, region: Array) -> None:
         """Uses the client's memory where it lies. The client can still write there, so row numbers are copied."""
         for step in self.steps:
-            for access in (*step.writes, *step.reads):
+            for access in step.writes + step.reads:
                 access.data = _shared(region, access.span.at, access.nbytes, access.dtype)
                 if access.rows is not None:
                     access.ids = _shared(region, access.span.ids_at, 8 * access.rows, dtypes.INT64).copy()
+
+    def unbind(self) -> None:
+        self.payload = ()
+        for step in self.steps:
+            for access in step.writes + step.reads:
+                access.data, access.ids = _NOT_BOUND, None
 
     def reply_arrays(self) -> list[Array]:
         return [access.data for step in self.steps for access in step.reads]
@@ -196,7 +202,7 @@ class Plan:
 def _shared(region: Array, at: int, size_bytes: int, dtype: DType) -> Array:
     if at + size_bytes > region.size or at % dtype.itemsize:
         raise InvalidArgument("a span lies outside the shared memory, or is not aligned", "BAD_REQUEST")
-    return region[at : at + size_bytes].view(dtype)
+    return np.frombuffer(region, dtype, size_bytes // dtype.itemsize, at)
 
 
 def _accesses(holding: Holding, spans: Iterable[Span], by_rows: bool, loads: bool = False) -> list[Access]:

@@ -27,6 +27,7 @@ from momentumd_server.runtime.applying import Applier, reply_to
 from momentumd_server.runtime.configuring import configure
 from momentumd_server.runtime.plan import READ, STAGE, Plan, Step
 from momentumd_server.runtime.replies import Carrier, ReplyData
+from momentumd_server.runtime.spare_plans import SparePlans
 from momentumd_server.runtime.staging import UNMETERED_BYTES_MAX, Staging
 from momentumd_server.runtime.store import TENSORFLOW, Holding, Store, require_ready
 from momentumd_server.waiting import Signal, uninterrupted
@@ -54,6 +55,7 @@ class Runtime:
         self.applier = Applier(self.store, limits.clients, counters)
         self.rounds: RoundService | None = None  # Set once this task can reach the others.
         self.running = 0
+        self._plans = SparePlans(self.store, limits.request_bytes)
         self._host = inventory.host
         self._counters = counters
         self._draining = False
@@ -87,11 +89,12 @@ class Runtime:
                     raise InvalidArgument("an op of that kind comes alone, and with no payload", "BAD_REQUEST")
                 await carrier.finish([], await self._on_whole_object(ops[0], timeout_s))
             else:
-                plan = Plan(request, self.store, self.limits.request_bytes)
+                plan = self._plans.plan_for(request)
                 await self._run(request, plan, carrier, timeout_s)
                 counts.received_bytes += plan.payload_bytes
                 counts.sent_bytes += plan.reply_bytes
                 touched_bytes = plan.staging_bytes
+                self._plans.give_back(plan)
         except BaseException as error:
             counts.outcomes[error.code_name if isinstance(error, Error) else "CANCELLED"] += 1
             if self.store.keeper and isinstance(error, DataLoss) and error.reason == "DEVICE_LOST":
@@ -103,7 +106,8 @@ class Runtime:
             return touched_bytes
         finally:
             self.running -= 1
-            self._idle.wake()
+            if self._draining:
+                self._idle.wake()
 
     def refuse_if_draining(self) -> None:
         if self._draining:
@@ -180,6 +184,8 @@ class Runtime:
             if keeper and keeper.syncs_each:
                 await keeper.sync()
             await carrier.finish(data.rest() if data else [], reply)
+            if self.running == 1 and not plan.writes:
+                await contents.anticipate_update(plan, self._host)
         finally:
             if memory is not None:
                 self.staging.give_back(memory)

@@ -1,7 +1,7 @@
 """The objects that have shards on this task."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from momentumd_protos.dtypes import DType
@@ -42,6 +42,7 @@ class Holding:
         self.lock = Allowance()  # Held to read or change any of the fields below, or a block's contents.
         self.shards: dict[int, StoredShard] = {}
         self.version = 0
+        self.gathered_version = 0  # When it was last read with nothing else running. Only a hint.
         self.steps = StepCounts(manifest.spec)  # Kept only if a rule counts steps.
         self.stamp = 0  # Of its last update; zero until it has had one.
         self.unsaved = True  # It differs from its file in the last snapshot.
@@ -75,6 +76,7 @@ class Store:
         self.task = task
         self.inventory = inventory
         self.keeper: Keeper | None = None  # Set once recovery is over, if there is a state directory.
+        self.on_end: Callable[[], None] = lambda: None  # Called when an object is freed.
         self._names_max = names_max
         self.holdings: dict[str, Holding] = {}  # By id.
         self._by_name: dict[tuple[str, str], Holding] = {}  # The newest of each registrar's name.
@@ -162,6 +164,7 @@ class Store:
         for shard in holding.shards.values():
             self.release(shard)
         holding.shards = {}
+        self.on_end()
         holding.changed.wake()
 
     def release(self, shard: StoredShard) -> None:
