@@ -39,7 +39,10 @@ class Target:
 
 def _speed_up(workload: str, system: str, rivals: tuple[str, ...], results: Results) -> float:
     steps = results["steps"][workload]
-    return float(min(steps[rival]["median_ms"] for rival in rivals) / steps[system]["median_ms"])
+    return float(
+        min(steps[each]["median_ms"] for each in rivals if workload in SYSTEMS[each].workloads)
+        / steps[system]["median_ms"]
+    )
 
 
 def _at(results: Results, path: tuple[str, ...]) -> Any:
@@ -77,7 +80,7 @@ def _slowest_recovery_s(results: Results) -> float:
 
 def _step_targets() -> Iterator[Target]:
     for workload, comparison, bound in (("small", ">", 1), ("dense", "≥", 1.4), ("sparse", ">", 1)):
-        measure = partial(_speed_up, workload, "grpc", ("tensorflow",))
+        measure = partial(_speed_up, workload, "grpc", ("tensorflow", "tensorflow-worker"))
         yield Target(f"{workload}: gRPC against TensorFlow", measure, comparison, bound)
     for workload, bound in (("small", 4), ("dense", 1.4), ("sparse", 4)):
         measure = partial(_speed_up, workload, "shm", PEERS)
@@ -87,8 +90,9 @@ def _step_targets() -> Iterator[Target]:
     for workload, bound in (("small", 3), ("dense", 1.1), ("sparse", 2)):
         measure = partial(_speed_up, workload, "tcp", ("torch-tcp",))
         yield Target(f"{workload}: TCP lane against PyTorch RPC on TCP", measure, "≥", bound)
-    measure = partial(_speed_up, "dense", "tensorflow-ps", ("tensorflow",))
-    yield Target("dense: a stock TensorFlow client, against TensorFlow's server", measure, "≥", 1)
+    for client, suffix in (("client", ""), ("worker", "-worker")):
+        measure = partial(_speed_up, "dense", f"tensorflow-ps{suffix}", (f"tensorflow{suffix}",))
+        yield Target(f"dense: a stock TensorFlow {client}, against TensorFlow's server", measure, "≥", 1)
 
 
 def _daemon_targets() -> Iterator[Target]:

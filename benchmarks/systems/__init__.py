@@ -39,6 +39,11 @@ def _variant(label: str, transport: str, **options: Any) -> System:
     return replace(_momentumd(label, transport, **options), is_variant=True)
 
 
+def _tensorflow(label: str, **options: bool) -> System:
+    workloads = ("dense",) if "own_master" in options else System.workloads
+    return System(label, "tensorflow_server", options, workloads, "tensorflow", is_ours="on_momentumd" in options)
+
+
 SYSTEMS = {
     "shm": _momentumd("shared memory", "shm"),
     "shm-in-place": _momentumd("in-place buffers", "shm", only="dense", in_place=True),
@@ -55,14 +60,10 @@ SYSTEMS = {
         keeps_state=True,
         serve_flags=["--durability", "snapshot", "--snapshot-interval", "1"],
     ),
-    "tensorflow": System("TensorFlow server", "tensorflow_server", package="tensorflow"),
-    "tensorflow-ps": System(
-        "momentumd, stock TensorFlow client",
-        "tensorflow_server",
-        {"on_momentumd": True},
-        package="tensorflow",
-        is_ours=True,
-    ),
+    "tensorflow-ps": _tensorflow("momentumd, TensorFlow client", on_momentumd=True),
+    "tensorflow-ps-worker": _tensorflow("momentumd, TensorFlow worker", on_momentumd=True, own_master=True),
+    "tensorflow": _tensorflow("TensorFlow server"),
+    "tensorflow-worker": _tensorflow("TensorFlow server and worker", own_master=True),
     "ray": System("Ray actor", "ray_actor", package="ray"),
     "torch": System("PyTorch RPC, same host", "torch_rpc", package="torch"),
     "torch-tcp": System("PyTorch RPC, TCP only", "torch_rpc", {"tcp_only": True}, package="torch"),

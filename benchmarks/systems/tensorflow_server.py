@@ -1,8 +1,8 @@
 """A stock TensorFlow client, on TensorFlow's own server or on momentumd.
 
 A step is one call of a prepared callable on a session whose master is the server, with TensorFlow's fused
-momentum ops. A second server in the client's process, which makes tensors travel by RecvTensor, gained a
-little on the dense workload and lost on the sparse one, so only the dense one has it.
+momentum ops. With `own_master`, a second server in the client's process is the master, as in between-graph
+training, and each tensor travels in a call of its own. That only pays on the dense workload.
 """
 
 import json
@@ -35,9 +35,8 @@ from benchmarks.workloads import (
 v1 = tf.compat.v1
 
 
-def start(workload: Workload, stack: ExitStack, *, on_momentumd: bool = False) -> Trainer:
+def start(workload: Workload, stack: ExitStack, *, on_momentumd: bool = False, own_master: bool = False) -> Trainer:
     ps, worker = (f"127.0.0.1:{port}" for port in free_ports(2))
-    own_master = isinstance(workload, GroupWorkload) and workload.pulls
     cluster = {"ps": [ps], "worker": [worker]} if own_master else {"ps": [ps]}
     _start_ps(cluster, stack, on_momentumd)
     target = _serve(cluster, "worker").target if own_master else f"grpc://{ps}"

@@ -6,7 +6,7 @@ import resource
 import sys
 from contextlib import suppress
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 
 
 def prepare() -> None:
@@ -32,7 +32,7 @@ def settle() -> None:
 def keep_freed_memory(size_bytes: int) -> None:
     """For large messages that are all in flight at once, whose pages would be faulted in again at every step."""
     with suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, min(size_bytes, 2**31 - 1))
         ctypes.CDLL(None).mallopt(_M_TOP_PAD, 64 << 20)  # Keeps other threads' heaps, which have this size.
 

@@ -14,7 +14,7 @@ from momentumd_server.tensorflow.ops import OPS
 from momentumd_server.tensorflow.ops.table import Site
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     KERNEL = enum.auto()
     CONSTANT = enum.auto()
     PASS = enum.auto()
