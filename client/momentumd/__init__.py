@@ -1,61 +1,29 @@
-"""The client of momentumd, a parameter server for any framework."""
+"""The client of momentumd, a parameter server for any framework.
 
-from momentumd import aio
-from momentumd._connection import Device
-from momentumd._logic.buffers import Buffers
-from momentumd._logic.group import Values
-from momentumd._logic.rounds import LateGradientWarning, Round
-from momentumd._transport.links import Route
-from momentumd.client import Client, Group, Table, Variable, connect
-from momentumd.local import LocalCluster
-from momentumd_protos import __version__
-from momentumd_protos.credentials import TLS
-from momentumd_protos.errors import (
-    DataLoss,
-    DeadlineExceeded,
-    Error,
-    FailedPrecondition,
-    InvalidArgument,
-    NotFound,
-    PermissionDenied,
-    ResourceExhausted,
-    Unauthenticated,
-    Unavailable,
-)
-from momentumd_protos.rounds import Rounds
-from momentumd_protos.rules import Adagrad, Adam, AdamW, Average, Momentum, Rule
+NumPy and gRPC are slow to load, so they wait until a name of this package is first used.
+"""
 
-__all__ = [
-    "TLS",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Average",
-    "Buffers",
-    "Client",
-    "DataLoss",
-    "DeadlineExceeded",
-    "Device",
-    "Error",
-    "FailedPrecondition",
-    "Group",
-    "InvalidArgument",
-    "LateGradientWarning",
-    "LocalCluster",
-    "Momentum",
-    "NotFound",
-    "PermissionDenied",
-    "ResourceExhausted",
-    "Round",
-    "Rounds",
-    "Route",
-    "Rule",
-    "Table",
-    "Unauthenticated",
-    "Unavailable",
-    "Values",
-    "Variable",
-    "__version__",
-    "aio",
-    "connect",
-]
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from momentumd_protos import __version__ as __version__
+
+if TYPE_CHECKING:
+    from momentumd import aio as aio
+    from momentumd._public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "aio":
+            return import_module("momentumd.aio")
+        if name in ("torch", "jax", "keras", "ray"):
+            raise AttributeError(f"momentumd.{name} is not loaded; add `import momentumd.{name}`")
+        if name == "__all__" or not name.startswith("_"):
+            public = import_module("momentumd._public")
+            globals().update({each: getattr(public, each) for each in public.__all__}, __all__=[*public.__all__, "aio"])
+        if name not in globals():
+            raise AttributeError(f"module 'momentumd' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -1,0 +1,59 @@
+"""The names that `momentumd` offers, and loads when one of them is first used."""
+
+from momentumd._connection import Device
+from momentumd._logic.buffers import Buffers
+from momentumd._logic.group import Values
+from momentumd._logic.rounds import LateGradientWarning, Round
+from momentumd._transport.links import Route
+from momentumd.client import Client, Group, Table, Variable, connect
+from momentumd.local import LocalCluster
+from momentumd_protos import __version__
+from momentumd_protos.credentials import TLS
+from momentumd_protos.errors import (
+    DataLoss,
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+)
+from momentumd_protos.rounds import Rounds
+from momentumd_protos.rules import Adagrad, Adam, AdamW, Average, Momentum, Rule
+
+__all__ = [
+    "TLS",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Average",
+    "Buffers",
+    "Client",
+    "DataLoss",
+    "DeadlineExceeded",
+    "Device",
+    "Error",
+    "FailedPrecondition",
+    "Group",
+    "InvalidArgument",
+    "LateGradientWarning",
+    "LocalCluster",
+    "Momentum",
+    "NotFound",
+    "PermissionDenied",
+    "ResourceExhausted",
+    "Round",
+    "Rounds",
+    "Route",
+    "Rule",
+    "Table",
+    "Unauthenticated",
+    "Unavailable",
+    "Values",
+    "Variable",
+    "__version__",
+    "connect",
+]
