@@ -13,7 +13,7 @@ from momentumd._transport.identity import Identity
 from momentumd._transport.links import TRANSPORTS, Route
 from momentumd_protos import wire
 from momentumd_protos.cluster import Cluster
-from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.errors import InvalidArgument, Unavailable
 from momentumd_protos.layout import checked_name
 from momentumd_protos.names import Address, TaskName
 from momentumd_protos.tf_config import parse_tf_config
@@ -58,7 +58,9 @@ def device_text(device: Device | str | None) -> str:
 def find_target(target: str | None, cluster: Cluster | None) -> Address:
     if target := target or os.environ.get("MOMENTUMD_TARGET"):
         if not isinstance(target, str):
-            raise InvalidArgument(f"target must be text such as 'host:2222', not {target!r}", "BAD_ADDRESS")
+            raise InvalidArgument(
+                f"target must be text such as 'host:2222' or a LocalCluster's `.target`, not {target!r}", "BAD_ADDRESS"
+            )
         return Address.parse(target)
     if cluster := cluster or parse_tf_config(os.environ.get("TF_CONFIG", "")).cluster:
         return cluster.tasks[min(cluster.tasks, key=lambda task: (task.job != "ps", task))]
@@ -99,8 +101,11 @@ class Connection:
             wire.check_protocol_version(found.protocol_version, f"the master at {self.target}")
             if found.exits_when_idle and self._is_client:
                 await retrying(lambda: self.fabric.attend(found.members, deadline), self.fabric.pause, deadline)
-        except BaseException:
+        except BaseException as error:
             self.fabric.close()
+            if isinstance(error, Unavailable) and "connection refused" in str(error).lower():
+                advice = "start a daemon there with `momentumd serve`, or give the address that yours printed"
+                raise Unavailable(f"{error}; {advice} as the target", error.reason) from None
             raise
         for member in found.members:
             self.fabric.members[member.key] = member

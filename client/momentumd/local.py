@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from momentumd._spawning import MOMENTUMD, environment_of, hold_port, serve_flags, tasks_of
-from momentumd_protos.errors import FailedPrecondition
+from momentumd_protos.errors import FailedPrecondition, InvalidArgument
 from momentumd_protos.names import TaskName
 
 _START_TIMEOUT_S = 120.0
@@ -23,8 +23,8 @@ class LocalCluster:
     """Daemons as child processes on free loopback ports. They end when it is closed, or when this process dies.
 
     `jobs` gives each job's number of tasks. `emulate={"gpu": 1, "tpu": 2}` is for each task. Each keeps its
-    state in a folder of its own under `state_dir`. `args` are more flags
-    for `momentumd serve`. Their logs are kept for `log()`, unless `show_logs` sends them to standard error.
+    state in a folder of its own under `state_dir`. Their metrics ports count up from `metrics_port`. `args` are more
+    flags for `momentumd serve`. Their logs are kept for `log()`, unless `show_logs` sends them to standard error.
     """
 
     def __init__(
@@ -34,12 +34,20 @@ class LocalCluster:
         emulate: Mapping[str, int] | None = None,
         state_dir: str | os.PathLike[str] | None = None,
         args: Sequence[str | os.PathLike[str]] = (),
+        metrics_port: int | None = None,
         show_logs: bool = False,
     ) -> None:
         jobs = {"ps": 1} if jobs is None else jobs
         tasks = tasks_of(jobs)
-        self._flags = ["--parent-pid", str(os.getpid()), *serve_flags(jobs, emulate, args)]
-        self._state_dir = None if state_dir is None else Path(state_dir).absolute()
+        if not isinstance(emulate, Mapping | None):
+            raise InvalidArgument(f"emulate must be a dict such as {{'gpu': 1}}, not {emulate!r}", "BAD_FLAG")
+        shared = ["--parent-pid", str(os.getpid()), *serve_flags(jobs, emulate, args)]
+        self._flags = {task: list(shared) for task in tasks}
+        for place, (task, flags) in enumerate(self._flags.items()):
+            if state_dir is not None:
+                flags += ["--state-dir", str(Path(state_dir).absolute() / f"{task.job}-{task.index}")]
+            if metrics_port is not None:
+                flags += ["--metrics-port", str(metrics_port and metrics_port + place)]
         self._processes: dict[TaskName, subprocess.Popen[bytes]] = {}
         resources = ExitStack()
         self._finalizer = weakref.finalize(self, _end, self._processes, resources, os.getpid())
@@ -68,6 +76,7 @@ class LocalCluster:
 
     @property
     def pids(self) -> dict[str, list[int]]:
+        """The daemons' process ids, by job."""
         return {
             job: [self._processes[TaskName(job, index)].pid for index in range(len(addresses))]
             for job, addresses in self.addresses.items()
@@ -95,9 +104,8 @@ class LocalCluster:
 
     def _start(self, tasks: Sequence[TaskName]) -> None:
         for task in tasks:
-            state = ["--state-dir", str(self._state_dir / f"{task.job}-{task.index}")] if self._state_dir else []
             self._processes[task] = subprocess.Popen(
-                [*MOMENTUMD, "serve", *self._flags, *state],
+                [*MOMENTUMD, "serve", *self._flags[task]],
                 env=environment_of(task, self.addresses),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -108,6 +109,13 @@ def up(
     context: typer.Context,
     jobs: Annotated[str, option("--jobs", "Tasks in each job.", metavar="ps=N,…")] = "ps=1",
     emulate: Annotated[str, option("--emulate", "Devices to emulate on each task.", metavar="gpu=N,tpu=N")] = "",
+    state_dir: Annotated[
+        Path | None, option("--state-dir", "Keep the state here; several tasks each get JOB-INDEX in it.")
+    ] = None,
+    metrics_port: Annotated[
+        int | None,
+        option("--metrics-port", "The first task's; the others count up.", min=0, max=65535, metavar="PORT"),
+    ] = None,
 ) -> None:
     """Run a local cluster in the foreground. Other flags are passed to each `serve`."""
     from momentumd import LocalCluster
@@ -116,7 +124,17 @@ def up(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     try:
-        cluster = LocalCluster(_parse_jobs(jobs), emulate=parse_emulate(emulate), args=context.args, show_logs=True)
+        counts, flags = _parse_jobs(jobs), list(context.args)
+        if state_dir and sum(counts.values()) == 1:  # Where `serve` would keep it.
+            flags, state_dir = [*flags, "--state-dir", str(state_dir)], None
+        cluster = LocalCluster(
+            counts,
+            emulate=parse_emulate(emulate),
+            state_dir=state_dir and state_dir.expanduser(),
+            args=flags,
+            metrics_port=metrics_port,
+            show_logs=True,
+        )
     except Error as error:
         fail(error, _BAD_CONFIGURATION)
     with cluster:

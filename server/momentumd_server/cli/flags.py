@@ -253,6 +253,8 @@ class ServeFlags:
 
     def _lanes(self) -> frozenset[str]:
         names = frozenset(name.strip().lower() for name in self.lanes.split(",")) - {"", "none"}
+        if names == {"both"}:
+            return frozenset(LANES)
         if unknown := names.difference(LANES):
             raise InvalidArgument(f"--lanes: there is no lane {min(unknown)!r}; use shm, tcp, both or none", "BAD_FLAG")
         return names
