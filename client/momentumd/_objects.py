@@ -25,6 +25,7 @@ class Stored(Generic[H]):
 
     @property
     def name(self) -> str:
+        """Its name in the cluster."""
         return self._handle.manifest.name
 
     def __repr__(self) -> str:
@@ -39,10 +40,12 @@ class VariableBase(Stored[VariableHandle]):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape that every value and dense gradient must have."""
         return self._handle.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of its value."""
         return self._handle.dtype
 
 
@@ -69,6 +72,7 @@ class GroupBase(Stored[GroupHandle]):
 
     @property
     def rounds(self) -> Rounds | None:
+        """None if each gradient is applied as it arrives."""
         return self._handle.manifest.spec.rounds
 
     def buffers(self) -> Buffers:
@@ -79,18 +83,22 @@ class GroupBase(Stored[GroupHandle]):
 class TableBase(Stored[TableHandle]):
     @property
     def rule(self) -> Rule | None:
+        """What `push` applies."""
         return self._handle.manifest.spec.buckets[0].rule
 
     @property
     def rows(self) -> int:
+        """The number of rows."""
         return self._handle.rows
 
     @property
     def dim(self) -> int:
+        """The length of a row."""
         return self._handle.dim
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of its rows."""
         return self._handle.dtype
 
     @property

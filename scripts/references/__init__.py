@@ -1,0 +1,1 @@
+"""Each module writes parts of the docs from the code."""

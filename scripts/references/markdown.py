@@ -1,0 +1,14 @@
+"""What the references' layouts share."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    first, *rest = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (headings, *rows))
+    return "\n".join([first, "|---" * len(headings) + "|", *rest, ""])
+
+
+def summary(documented: object) -> str:
+    """The first paragraph of its docstring."""
+    return " ".join(inspect.cleandoc(documented.__doc__ or "").split("\n\n")[0].split())
