@@ -77,9 +77,12 @@ bench: .venv-peers/installed .venv-flower/installed ## Measure momentumd beside 
 clean: ## Remove the virtual environments.
 	rm -rf .venv .venv-*
 
+# uv downloads and compiles in parallel, but does not read pip's settings. So pip fetches $(2), which it may have in a
+# local build, and takes over where uv cannot reach an index.
 define install
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(1)
+	$(@D)/bin/pip install --quiet --no-deps --no-compile uv $(2)
+	$(@D)/bin/uv pip install --quiet --compile-bytecode --python $(@D) $(1) $(2) || $(@D)/bin/pip install --quiet $(1) $(2)
 	$(@D)/bin/python -m compileall -q protos client server
 	touch $@
 endef
@@ -89,13 +92,11 @@ endef
 
 # The peers that the published figures were measured against.
 .venv-peers/installed: pyproject.toml
-	$(call install,torch==2.13.0 'tensorflow-cpu==2.22.*' -e '.[$(PEER_EXTRAS)]')
+	$(call install,'tensorflow==2.22.*' -e '.[$(PEER_EXTRAS)]',torch==2.13.0)
 
 # Apart, since Flower needs an older protobuf than the other peers have.
 .venv-flower/installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet flwr==1.42.0 psutil
-	touch $@
+	$(call install,flwr==1.42.0 psutil)
 
 # Only unpacked, so it takes neither root nor R.
 $(LME4)/installed:
