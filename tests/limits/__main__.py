@@ -32,7 +32,7 @@ def full_soak(folder):
         daemon = daemons.standalone()
         before, after = soak(daemon, updates=1_000_000, reconnects=10_000)
         print(
-            f"before: {before}\nafter: {after}\ngrowth: {after.resident_bytes / before.resident_bytes - 1:.1%}",
+            f"before: {before}\nafter: {after}\ngrowth: {after.anonymous_bytes / before.anonymous_bytes - 1:.1%}",
             flush=True,
         )
         assert_nothing_grew(daemon, before, after)

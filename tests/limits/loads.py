@@ -18,7 +18,7 @@ _PATIENCE_S = 900
 
 
 def memory_bytes(pid, field):
-    """VmRSS, or its peak, VmHWM."""
+    """A line of the process's status, such as RssAnon, or the peak of all resident memory, VmHWM."""
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
@@ -44,14 +44,14 @@ def overload(daemon, transport, shared, clients, size_bytes):
 
 @dataclass
 class Usage:
-    resident_bytes: int
+    anonymous_bytes: int  # Not all resident memory: the kernel loads and drops libraries' pages as it likes.
     descriptors: int
     threads: int
 
     @classmethod
     def of(cls, daemon):
         process = psutil.Process(daemon.pid)
-        return cls(memory_bytes(daemon.pid, "VmRSS"), process.num_fds(), process.num_threads())
+        return cls(memory_bytes(daemon.pid, "RssAnon"), process.num_fds(), process.num_threads())
 
 
 def _use(daemon, updates, reconnects):
@@ -86,7 +86,7 @@ def soak(daemon, updates, reconnects):
 
 
 def assert_nothing_grew(daemon, before, after):
-    assert after.resident_bytes < 1.05 * before.resident_bytes, (before, after)
+    assert after.anonymous_bytes < 1.05 * before.anonymous_bytes, (before, after)
     wait_until(lambda: Usage.of(daemon).descriptors <= before.descriptors)
     # gRPC ends the spare threads of its pool when they have been idle for a while.
     wait_until(lambda: Usage.of(daemon).threads <= before.threads, timeout_s=60)
