@@ -40,7 +40,7 @@ def test_limit_counts_slots_and_the_other_devices_work_on(divided):
     make("first", 1, "gpu:0")
     with refused(md.ResourceExhausted) as caught:
         make("second", 1.5, "gpu:0")
-    for mention in ("GPU:0", "3 MiB", "2 MiB", "4 MiB"):  # Where; and what was asked, used and allowed.
+    for mention in ("GPU:0", "3 MiB", "2 MiB", "4 MiB", "raise the limit"):  # Asked, used and allowed.
         assert mention in str(caught.value)
 
     table = make("second", 1.5, "gpu:1")

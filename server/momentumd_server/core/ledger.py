@@ -17,7 +17,8 @@ class Ledger:
                 f"{format_size(size)} ({size} bytes)" for size in (size_bytes, self.used_bytes, self.limit_bytes)
             )
             raise ResourceExhausted(
-                f"no room for {what} on {where}: asked {asked}, slots included; used {used}; allowed {allowed}",
+                f"no room for {what} on {where}: asked {asked}, slots included; used {used}; allowed {allowed}; "
+                "delete something, add tasks or raise the limit",
                 "OUT_OF_MEMORY",
             )
         self.used_bytes += size_bytes

@@ -7,7 +7,7 @@ from momentumd_protos.errors import FailedPrecondition
 from momentumd_protos.names import Address
 
 _HINTS = {
-    errno.EADDRINUSE: "another process has that port",
+    errno.EADDRINUSE: "another process has that port; stop it, or choose another port",
     errno.EADDRNOTAVAIL: "that is not an address of this machine; check the task's index, or give --listen",
 }
 
