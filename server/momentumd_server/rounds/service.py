@@ -41,8 +41,7 @@ class Rounds:
 
     def stage(self, step: Step, memory: Array) -> None:
         rounds_of(step.holding)
-        for accelerator in step.holding.accelerators:
-            require_ready(accelerator, self._runtime.task, step.holding.manifest)
+        self._require_devices(step.holding)
         contribution = step.op.round.contribution
         self._part(step.holding).stage(
             checked_name(contribution.ticket, "a ticket"), contribution.base, step.writes, memory
@@ -81,6 +80,10 @@ class Rounds:
             else:
                 part.sweep()
 
+    def _require_devices(self, holding: Holding) -> None:
+        for accelerator in holding.accelerators:
+            require_ready(accelerator, self._runtime.task, holding.manifest)
+
     def _part(self, holding: Holding) -> Part:
         if holding not in self._parts:
             self._parts[holding] = Part(holding, self._runtime, self._keeper)
@@ -95,6 +98,7 @@ class Rounds:
             if op.action == RoundOp.FOLD:
                 await part.fold(op)
             elif op.action == RoundOp.PREPARE:
+                self._require_devices(holding)  # Or the others would apply their means, and nobody could read.
                 await part.prepare(op)
             else:
                 await part.commit(op.version)

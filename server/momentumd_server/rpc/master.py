@@ -145,6 +145,8 @@ class Master:
                     candidates = without(decode_manifest(state.manifest), candidates)
                 shards = place(spec, candidates)
             manifest = Manifest(request.id, request.name, spec, shards, restored=request.restores)
+            if state.state == NameState.READY:
+                await self._require_takers(view, manifest, deadline)
             claim.manifest.CopyFrom(encode_manifest(manifest))
             state = await self._peers.call(view.registrar, "ClaimName", claim, deadline)
             if state.state == NameState.CLAIMED and self._config.log_placement:
@@ -154,6 +156,17 @@ class Master:
         if state.state == NameState.READY and request.device:
             _require_on(view, decode_manifest(state.manifest), where)
         return state
+
+    async def _require_takers(self, view: View, manifest: Manifest, deadline: Deadline) -> None:
+        """A restore removes the live object first, so it must not start if the backup could not take its place."""
+        needed = {(each.task, each.device_type, each.device_index) for each in manifest.shards}
+        for peer, device in await self._devices(view, list(map(view.peer, manifest.shards_by_task)), deadline):
+            if (peer.key, device.type, device.index) in needed and device.state not in _TAKES_WORK:
+                raise FailedPrecondition(
+                    f"{device.name} is {device.state}, so {manifest} was not restored; call initialize_tpu_system() "
+                    "and restore again, or give another device",
+                    "TPU_SHUT_DOWN",
+                )
 
     async def _find_tensorflows(self, view: View, name: str, deadline: Deadline) -> NameState:
         taken = await self._native_objects(view, deadline) if "#" in name else []
