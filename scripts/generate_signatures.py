@@ -15,6 +15,7 @@ from tensorflow.python.framework import op_def_registry
 TABLE = Path(__file__).resolve().parent.parent / "server/momentumd_server/tensorflow/signatures.txt"
 INTERNAL_OPS = ["_Arg", "_Retval", "_Send", "_Recv", "_HostSend", "_HostRecv", "_SwitchN", "_EagerConst", "_HostCast"]
 INTERNAL_OPS += ["_FusedMatMul", "_UnaryOpsComposition", "_ReadVariablesOp", "_VarHandlesOp", "ShutdownTPUSystem"]
+INTERNAL_OPS += ["_MklSwish", "_MklFusedMish", "_MklLayerNorm", "_MklFusedBatchMatMulV2"]
 
 
 def argument(arg) -> str:

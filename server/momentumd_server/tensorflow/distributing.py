@@ -14,9 +14,10 @@ from momentumd_server.tensorflow.errors import from_status, reworded
 from momentumd_server.tensorflow.framing import parse
 from momentumd_server.tensorflow.graphs.nodes import Node, to_graph_def
 from momentumd_server.tensorflow.graphs.placing import place
+from momentumd_server.tensorflow.graphs.reading import Library, functions_for
 from momentumd_server.tensorflow.graphs.splitting import split
-from momentumd_server.tensorflow.host import Session
-from momentumd_server.tensorflow.program import Program
+from momentumd_server.tensorflow.host import Session, stock_among
+from momentumd_server.tensorflow.program import Program, is_missing
 from momentumd_server.tensorflow.remote import WORKER
 from momentumd_server.tensorflow.rendezvous import Rendezvous
 
@@ -32,6 +33,7 @@ class Distributed:
         cls,
         session: Session,
         nodes: Sequence[Node],
+        library: Library,
         devices: Sequence[pb.DeviceAttributes],
         default_device: str,
         config: pb.ConfigProto,
@@ -40,7 +42,9 @@ class Distributed:
     ) -> Self:
         """Every task has accepted its part when this returns, so a missing op stops a step before any of it runs."""
         incarnations = {each.name: each.incarnation for each in devices}
-        for node, device in place(nodes, list(incarnations), default_device, config.allow_soft_placement).items():
+        # An eager function was called on this task by name, so its ops do not stray to another.
+        soft, stock = config.allow_soft_placement, stock_among(devices) if shares_state else ()
+        for node, device in place(nodes, list(incarnations), default_device, soft, stock, is_missing).items():
             node.device = device
         # A stock task keeps one kernel for each stateful node's name in a session, whichever graph it is in.
         prefix = f"graph{secrets.token_hex(6)}/"
@@ -56,6 +60,7 @@ class Distributed:
                 graph_def=to_graph_def(parts[task], versions),
                 config_proto=config,
             )
+            request.graph_def.library.function.extend(functions_for(parts[task], library))
             reply = await session.call(task, WORKER + "RegisterGraph", request)
             prepared._parts[task] = parse(pb.RegisterGraphResponse, reply).graph_handle
 

@@ -35,12 +35,17 @@ SESSIONS_MAX = 10_000
 # A client that is killed closes nothing. After this much silence, its session may make way for another.
 SILENCE_S = 600.0
 _REQUEST_IDS_KEPT = 100_000
+_OURS = "momentumd: "  # Starts the description of each of our devices.
 
 
 def addresses_in(cluster: ClusterDef) -> dict[str, str]:
     return {
         full_name(TaskName(job.name, index)): address for job in cluster.job for index, address in job.tasks.items()
     }
+
+
+def stock_among(devices: Sequence[pb.DeviceAttributes]) -> set[str]:
+    return {each.name for each in devices if not each.physical_device_desc.startswith(_OURS)}
 
 
 class Session:
@@ -149,7 +154,7 @@ class Host:
                 device_type=each.type,
                 memory_limit=each.ledger.limit_bytes,
                 incarnation=self.incarnation,
-                physical_device_desc=f"momentumd: {each.description}",
+                physical_device_desc=_OURS + each.description,
             )
             for each in self.runtime.store.inventory.devices
         ]

@@ -8,10 +8,12 @@ from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import InvalidArgument
 from momentumd_server.tensorflow.graphs import nodes as graphs
 from momentumd_server.tensorflow.graphs.devices import task_of
+from momentumd_server.tensorflow.graphs.expanding import FUNCTIONAL
 from momentumd_server.tensorflow.graphs.nodes import Edge, Node, output_at
 from momentumd_server.tensorflow.kernels import Kernel, missing_op
 from momentumd_server.tensorflow.ops import OPS
 from momentumd_server.tensorflow.ops.table import Site
+from momentumd_server.tensorflow.signatures import signature_of
 
 
 class Role(enum.Enum):
@@ -42,6 +44,12 @@ ROLES = {
     **dict.fromkeys(graphs.NEXT_ITERATIONS, Role.NEXT_ITERATION),
 }
 _SHORTCUTS = {"Identity": Role.PASS, "NoOp": Role.PASS, "Const": Role.CONSTANT}
+
+
+def is_missing(node: Node) -> bool:
+    """Whether its op is one of TensorFlow's that only a stock task can run."""
+    is_ours = node.op in ROLES or node.op in OPS or node.op in FUNCTIONAL
+    return not is_ours and signature_of(node.op) is not None
 
 
 class Instruction:

@@ -1,6 +1,6 @@
 """Chooses a device for each node, by TensorFlow's rules. Where a node leaves the type open, it gets a CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from momentumd_protos.errors import InvalidArgument
 from momentumd_server.tensorflow.graphs.devices import agree, name_of, parts_of, task_of
@@ -13,20 +13,32 @@ from momentumd_server.tensorflow.tensors import RESOURCE
 _UNTIED = FUNCTIONAL | {"_Arg", "_Retval", "IdentityN"}
 
 
-def place(nodes: Sequence[Node], devices: Sequence[str], default: str, soft: bool) -> dict[Node, str]:
-    """`soft` lets a node have another device of its task, or its group's, if it cannot have what it asks for."""
+def place(
+    nodes: Sequence[Node],
+    devices: Sequence[str],
+    default: str,
+    soft: bool,
+    stock: Collection[str] = (),
+    needs_stock: Callable[[Node], bool] = lambda _: False,
+) -> dict[Node, str]:
+    """`soft` lets a node have another device of its task, or its group's, if it cannot have what it asks for.
+
+    A node that `needs_stock` gets one of the `stock` devices, if what it asks for allows that.
+    """
     preferred = sorted(
         devices, key=lambda each: (each != default, "CPU" not in each, task_of(each) != task_of(default), each)
     )
+    stock_first = sorted(preferred, key=lambda each: each not in stock)
     owners = {node: _owners(node) for node in nodes}
-    chosen: dict[str, str] = {}
+    chosen: dict[tuple[str, bool], str] = {}
     placed: dict[Node, str] = {}
     free_sources = set()
     for group in _groups(nodes, owners):
         wanted = _joint_request(group, owners, soft)
-        if (name := name_of(wanted)) not in chosen:
-            chosen[name] = _choose(wanted, preferred, soft, group[0])
-        placed |= dict.fromkeys(group, chosen[name])
+        is_foreign = any(map(needs_stock, group))
+        if (key := (name_of(wanted), is_foreign)) not in chosen:
+            chosen[key] = _choose(wanted, stock_first if is_foreign else preferred, soft, group[0])
+        placed |= dict.fromkeys(group, chosen[key])
         if not wanted and len(group) == 1 and group[0].op == "Const":
             free_sources.add(group[0])
     consumers: dict[Node, set[str]] = {}

@@ -9,16 +9,42 @@ from momentumd_protos.tensorflow.graph_pb2 import AttrValue, FunctionDef, NameAt
 from momentumd_server.tensorflow.graphs.devices import completed
 from momentumd_server.tensorflow.graphs.nodes import Edge, Node, find_edge
 from momentumd_server.tensorflow.signatures import Attrs, Signature, signature_of
+from momentumd_server.tensorflow.tensors import FLOAT
 
 Library: TypeAlias = dict[str, FunctionDef]
+
+# A client with oneDNN gives these ops other names, to pick its own kernels. They mean the same.
+_RENAMED = ("MatMul", "BatchMatMul", "BatchMatMulV2", "Einsum", "Softmax", "Transpose", "ConjugateTranspose")
+_PLAIN_OPS = {f"_Mkl{op}": op for op in _RENAMED} | {"_MklNativeFusedMatMul": "_FusedMatMul"}
+_ONE_DNN_ATTRS = ("_kernel", "is_filter_const")
 
 
 def by_name(functions: Iterable[FunctionDef]) -> Library:
     return {each.signature.name: each for each in functions}
 
 
+def functions_for(nodes: Iterable[Node], library: Library) -> list[FunctionDef]:
+    """Those that the nodes' attributes name, as tf.data's do, and all that they call."""
+    found: Library = {}
+    names, values = list[str](), [value for node in nodes for value in node.attrs.values()]
+    while names or values:
+        if values:
+            value = values.pop()
+            for call in [value.func] if value.HasField("func") else value.list.func:
+                names.append(call.name)
+                values += call.attr.values()
+        elif (name := names.pop()) in library and name not in found:
+            found[name] = library[name]
+            names += [each.op for each in found[name].node_def]
+            values += [value for each in found[name].node_def for value in each.attr.values()]
+    return list(found.values())
+
+
 def new_node(name: str, op: str, attrs: Attrs, device: str, library: Library) -> Node:
     """A node whose op is a function's name becomes an ordinary call."""
+    if op in _PLAIN_OPS:
+        plain = {key: value for key, value in attrs.items() if key not in _ONE_DNN_ATTRS}
+        return Node(name, _PLAIN_OPS[op], {"T": AttrValue(type=FLOAT)} | plain, device)  # _MklSoftmax has that default.
     if op not in library or signature_of(op):
         return Node(name, op, dict(attrs), device)
     signature = Signature.of_function(library[op].signature)

@@ -4,6 +4,7 @@ from momentumd_server.tensorflow.ops import (  # noqa: F401
     accumulators,
     assertions,
     binary,
+    fusions,
     gathering,
     lists,
     lookup,

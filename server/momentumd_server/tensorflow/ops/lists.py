@@ -173,6 +173,45 @@ def stack(handle: Array, shape: Array, *, element_dtype: DType, num_elements: in
     return found.gather(range(len(found.items)), shape)
 
 
+@op("TensorListConcatV2")
+def concatenate(handle: Array, shape: Array, first_lengths: Array, *, element_dtype: DType) -> tuple[Array, list[int]]:
+    """An element that is not set has zeros: as many rows as `first_lengths` says, or else as the others have."""
+    found = _List.of(handle, element_dtype)
+    pattern = narrowest(found.pattern, _pattern(shape))
+    require(pattern != (), "scalars cannot be concatenated")
+    values = [None if item is None else tensors.decode(item) for item in found.items]
+    row = pattern and pattern[1:]
+    for value in values:
+        if value is not None:
+            require(value.ndim, "scalars cannot be concatenated")
+            row = narrowest(row, value.shape[1:])
+    require(row is not None and -1 not in row, "the shape of the list's elements is not known")
+    seen = {pattern[0]} if pattern and pattern[0] >= 0 else {len(each) for each in values if each is not None}
+    usual = seen.pop() if len(seen) == 1 and not first_lengths.size else None
+    lengths = [
+        len(value) if value is not None else int(first_lengths[at]) if usual is None else usual
+        for at, value in enumerate(values)
+    ]
+    result, end = zeros((sum(lengths), *(row or ())), element_dtype), 0
+    for value, length in zip(values, lengths, strict=True):
+        end += length
+        if value is not None:
+            result[end - length : end] = value
+    return result, lengths
+
+
+@op("TensorListSplit")
+def split(values: Array, shape: Array, lengths: Array) -> Array:
+    pattern, counts = _pattern(shape), vector(lengths, "lengths")
+    require(values.ndim and pattern != (), "a scalar cannot be split")
+    require(fits(values.shape[1:], pattern and pattern[1:]), f"{values.shape} has no parts of shape {shape}")
+    require(min(counts, default=0) >= 0 and sum(counts) == len(values), f"the lengths must add up to {len(values)}")
+    items = _unset(len(counts))
+    for at, end in enumerate(np.cumsum(counts)):
+        items[at] = tensors.to_proto(values[end - counts[at] : end])
+    return _List(tensors.number_of(values), pattern, items).handle()
+
+
 @op("TensorListResize")
 def resize(handle: Array, length: Array) -> Array:
     found, count = _List.of(handle), scalar(length, "size")

@@ -37,6 +37,7 @@ def batch_matmul(a: Array, b: Array, *, adj_x: bool, adj_y: bool, Tout: Any = No
 
 _FUSED: dict[str, Callable[[Array], Any]] = {
     **{name: FUNCTIONS[name] for name in ("Elu", "Relu", "Relu6", "Sigmoid", "Tanh")},
+    "_MklSwish": lambda x: x * FUNCTIONS["Sigmoid"](x),
     "GeluExact": lambda x: x / 2 * FUNCTIONS["Erfc"](-x / math.sqrt(2)),
     "GeluApproximate": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }

@@ -1,6 +1,6 @@
 """Finding, ranking and telling apart the elements of a tensor."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -61,3 +61,16 @@ def in_top_k(predictions: Array, targets: Array, k: Array) -> Any:
 def bucketize(values: Array, *, boundaries: list[float]) -> Any:
     require(boundaries == sorted(boundaries), "the boundaries must be sorted")
     return np.searchsorted(np.array(boundaries, np.float32), values, "right")
+
+
+def _bound(side: Literal["left", "right"]) -> Any:
+    def search(rows: Array, values: Array) -> Array:
+        require(rows.ndim == values.ndim == 2 and len(rows) == len(values), "it takes two matrices of one height")
+        found = [np.searchsorted(row, each, side) for row, each in zip(widened(rows), widened(values), strict=True)]
+        return np.array(found, INT64).reshape(values.shape)
+
+    return search
+
+
+op("LowerBound")(_bound("left"))
+op("UpperBound")(_bound("right"))

@@ -1,4 +1,4 @@
-"""The ops on sparse tensors that embedding lookups use. Such a tensor is its indices, its values and its shape."""
+"""Sparse tensors, for embeddings and linear models. Such a tensor is its indices, its values and its shape."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from momentumd_protos.dtypes import Array
 from momentumd_server.tensorflow.ops import rows
-from momentumd_server.tensorflow.ops.operands import require, scalar, vector, within, zeros
+from momentumd_server.tensorflow.ops.operands import require, scalar, vector, widened, within, zeros
 from momentumd_server.tensorflow.ops.table import op
 from momentumd_server.tensorflow.tensors import bounded
 
@@ -48,3 +48,20 @@ def to_dense(indices: Array, shape: Array, values: Array, default: Array, *, val
     require(not validate_indices or (np.diff(places) > 0).all(), "the indices are repeated or out of order")
     rows.scatter(result.reshape(-1), places, values, None)
     return result
+
+
+@op("SparseTensorDenseMatMul", heavy=True)
+def times_dense(
+    indices: Array, values: Array, shape: Array, dense: Array, *, adjoint_a: bool, adjoint_b: bool
+) -> Array:
+    require(values.ndim == 1 and indices.shape == (values.size, 2), "there must be a pair of indices for each value")
+    require(shape.shape == (2,) and dense.ndim == 2, "both must be matrices")
+    if adjoint_a:
+        indices, values, shape = indices[:, ::-1], values.conj(), shape[::-1]
+    dense = widened(dense.T.conj() if adjoint_b else dense)
+    require(shape[1] == len(dense), f"a matrix of shape {shape} cannot multiply one of {dense.shape}")
+    bounded((values.size, dense.shape[1]), dense.dtype)
+    product = zeros((int(shape[0]), dense.shape[1]), dense.dtype)
+    terms = widened(values)[:, None] * dense[within(indices[:, 1], len(dense))]
+    np.add.at(product, within(indices[:, 0], len(product)), terms)
+    return product

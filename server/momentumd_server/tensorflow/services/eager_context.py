@@ -173,4 +173,6 @@ class Context:
             nodes = expand([node, *returning([(node, at) for at in range(len(node.outputs()))], device)], self._library)
         if not is_call:
             return session.compile(nodes, shares_state=False)
-        return await Distributed.prepare(session, nodes, self._devices, device, self._config, self._versions, False)
+        return await Distributed.prepare(
+            session, nodes, self._library, self._devices, device, self._config, self._versions, False
+        )

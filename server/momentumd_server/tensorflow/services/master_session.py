@@ -16,7 +16,8 @@ from momentumd_server.tensorflow.graphs.nodes import Node
 from momentumd_server.tensorflow.graphs.placing import place
 from momentumd_server.tensorflow.graphs.pruning import step_roots
 from momentumd_server.tensorflow.graphs.reading import Library, by_name, read_graph
-from momentumd_server.tensorflow.host import Session
+from momentumd_server.tensorflow.host import Session, stock_among
+from momentumd_server.tensorflow.program import is_missing
 from momentumd_server.tensorflow.signatures import signature_of
 
 StepKey: TypeAlias = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]  # Feeds, fetches and targets.
@@ -44,7 +45,8 @@ class MasterSession:
         library = self._library | by_name(graph_def.library.function)
         graph = read_graph(graph_def.node, library, self._graph)
         names = [each.name for each in self.devices]
-        self._placed = place(list(graph.values()), names, self.session.cpu, self._config.allow_soft_placement)
+        soft, stock = self._config.allow_soft_placement, stock_among(self.devices)
+        self._placed = place(list(graph.values()), names, self.session.cpu, soft, stock, is_missing)
         self._library, self._graph = library, graph
         self._versions.MergeFrom(graph_def.versions)
         for node, device in self._placed.items():  # What has state stays where it is.
@@ -72,4 +74,6 @@ class MasterSession:
     async def _prepare(self, key: StepKey) -> Distributed:
         cpu = self.session.cpu
         nodes = expand(step_roots(self._graph, self._placed, *key, cpu), self._library)
-        return await Distributed.prepare(self.session, nodes, self.devices, cpu, self._config, self._versions, True)
+        return await Distributed.prepare(
+            self.session, nodes, self._library, self.devices, cpu, self._config, self._versions, True
+        )

@@ -223,6 +223,7 @@ def fused_matmul(both, op):
     # Only oneDNN has these, so they are compared with what they stand for.
     plain = a @ b.T + bias
     meanings = {"GeluExact": tf.nn.gelu(plain), "GeluApproximate": tf.nn.gelu(plain, True), "Add": tf.add(plain, extra)}
+    meanings["_MklSwish"] = tf.nn.silu(plain)
     for last, theirs in meanings.items():
         extras = [bias, extra] if last == "Add" else [bias]
         (ours,) = both.ours(op, a, b.T, *extras, T=f32, num_args=len(extras), fused_ops=["BiasAdd", last])
@@ -289,3 +290,27 @@ def check_numerics(both, op):
 def assertion(both, op):
     for condition in (True, False, [True], [True, True]):
         both(op, condition, [b"why", both.random(f32, 9)])
+
+
+@case("_MklSwish _MklFusedMish _MklLayerNorm _MklFusedBatchMatMulV2")
+def fusions(both, op):
+    """Not every CPU has their kernels, so they are compared with what they stand for."""
+    x, y, scale, offset = (both.random(f32, *shape) for shape in [(2, 3, 4), (2, 3, 4), (4,), (4,)])
+    factor, mask = both.random(f32), both.random(f32, 1, 3, 3)
+    inputs, attrs, meaning = {
+        "_MklSwish": ([x], {}, tf.nn.silu(x)),
+        "_MklFusedMish": ([x], {}, x * tf.tanh(tf.nn.softplus(x))),
+        "_MklLayerNorm": (
+            [x, scale, offset],
+            {"epsilon": 0.1},
+            tf.nn.batch_normalization(x, *tf.nn.moments(x, [2], keepdims=True), offset, scale, 0.1),
+        ),
+        "_MklFusedBatchMatMulV2": (
+            [x, y, factor, mask],
+            {"adj_y": True, "num_args": 2, "fused_ops": ["Mul", "Add"]},
+            tf.matmul(x, y, adjoint_b=True) * factor + mask,
+        ),
+    }[op]
+    (ours,) = both.ours(op, *inputs, T=f32, **attrs)
+    assert_same(ours, meaning.numpy(), op)
+    both.agreed.add(op)

@@ -392,3 +392,36 @@ def summaries(both, op):
     both("ScalarSummary", [b"a"], 1.0)
     for inputs in ([loss, others[0]], [loss, loss], [b"\x0a\x09"], [b""]):
         both("MergeSummary", inputs)
+
+
+@case("HistogramSummary")
+def histograms(both, op):
+    for dtype, size in itertools.product([f32, f64, i32], (0, 1, 500)):
+        both(op, b"weights", both.random(dtype, size).round().astype(dtype))  # Whole, so sums agree to the bit.
+    for values in ([0.0, 2.0**-60, -(2.0**-60)], [2.0**70], [1.0, np.nan], [np.inf]):
+        both(op, b"", values)
+    both(op, [b"a", b"b"], 1.0)
+
+
+@case("TensorSummaryV2")
+def tensor_summaries(both, op):
+    for value in (b"text", [b"a", b""], both.random(f32, 2, 3), both.random(i64, 4)):
+        both(op, b"note", value, b"\x0a\x06\x0a\x04text")
+
+
+@case("LowerBound UpperBound")
+def bounds(both, op):
+    for dtype, length in itertools.product([f32, f64, i32, i64], (0, 1, 9)):
+        both(op, np.sort(both.random(dtype, 3, length)), both.random(dtype, 3, 5), out_type=i64)
+    both(op, [[1, 2, 2, 3]], [[2, 0, 4]])
+    both(op, [[1, 2]], [[1], [2]])
+
+
+@case("SparseTensorDenseMatMul")
+def sparse_product(both, op):
+    for dtype, first, second in itertools.product(NUMBERS, (False, True), (False, True)):
+        indices, shape = both.indices(3, 7, 2, dtype=i64), np.int64([4, 5] if first else [5, 4])
+        dense = both.random(dtype, *((2, 4) if second else (4, 2)))
+        both(op, indices, both.random(dtype, 7), shape, dense, adjoint_a=first, adjoint_b=second)
+    for indices, shape in [([[2, 0]], [2, 2]), ([[0, 2]], [2, 2]), ([[0, 0]], [2, 3])]:
+        both(op, np.int64(indices), [1.0], np.int64(shape), both.random(f32, 2, 2))

@@ -112,7 +112,7 @@ def exchanged(variant):
     return Opaque(tf.io.parse_tensor(tensors.to_proto(variant.ours).SerializeToString(), tf.variant), variant.ours)
 
 
-@case(*(op for op in OPS if "TensorList" in op))
+@case(*(op for op in OPS if "TensorList" in op and op not in ("TensorListConcatV2", "TensorListSplit")))
 def tensor_list(both, op):
     for dtype, shape in [(f32, -1), (string, [2]), (i64, [-1])]:
         typed = {"element_dtype": dtype}
@@ -180,3 +180,16 @@ def loop_storage(both, op):
         ]
     for script in scripts:
         both.in_one_step([start, *script])
+
+
+@case("TensorListConcatV2 TensorListSplit")
+def parts(both, op):
+    for dtype, shape, lengths in itertools.product([f32, i64], (-1, [-1, 2]), ([2, 0, 3], [5], [2, 2], [6, -1])):
+        if made := both("TensorListSplit", both.random(dtype, 5, 2), shape, np.int64(lengths)):
+            both("TensorListConcatV2", made, shape, np.int64([]), element_dtype=dtype)
+            longer = both("TensorListResize", made, len(lengths) + 1)
+            for given in ([], [*lengths, 4]):
+                both("TensorListConcatV2", longer, shape, np.int64(given), element_dtype=dtype)
+    for shape, count in itertools.product(([3, 2], [-1, 2], -1, []), (0, 2)):
+        made = both("TensorListReserve", shape, count, element_dtype=f32)
+        both("TensorListConcatV2", made, shape, np.int64([1, 2]), element_dtype=f32)
