@@ -43,6 +43,12 @@ class Allowance:
     def waiting(self) -> int:
         return len(self._queue)
 
+    async def __aenter__(self) -> None:
+        await self.take(1, None)
+
+    async def __aexit__(self, *_: object) -> None:
+        self.give_back()
+
     def try_take(self, amount: int = 1) -> bool:
         if self._queue or (self.lent and self.lent + amount > self.limit):
             return False

@@ -108,6 +108,10 @@ class CpuBackend:
         self._warm.add(variant)
         return all(verdicts)
 
+    def all_finite_now(self, data: Array) -> bool:
+        """Not for the event loop."""
+        return bool(self._calls.all_finite(data))
+
     async def blend(self, pairs: Sequence[tuple[Array, Array]], share: float) -> None:
         """Makes each first array the mean of itself and the second, in which the second has that share."""
         jobs = [

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.rules import Rule
 
-# Told how many bytes of the work's output, counted in order, are now final.
+# Told how many bytes of some output or payload, counted in order, are now final.
 Progress: TypeAlias = Callable[[int], None]
 
 

@@ -53,11 +53,8 @@ class Journal:
 
     async def start(self) -> None:
         """Writes `first` now, if it can."""
-        await self._writing.take(1, None)
-        try:
+        async with self._writing:
             await self._write_first()
-        finally:
-            self._writing.give_back()
 
     def append_if_quick(self, record: Record, payload: Sequence[memoryview], payload_bytes: int) -> bool:
         if payload_bytes > _QUICK_BYTES_MAX or self._writing.lent or self.first:
@@ -69,12 +66,9 @@ class Journal:
         """Raises with nothing written. Do not cancel it. The caller goes on before any other record is written."""
         if self.append_if_quick(record, payload, sum(map(len, payload))):
             return
-        await self._writing.take(1, None)
-        try:
+        async with self._writing:
             await self._write_first()
             self._count(await self._in_thread(self._write, record, payload))
-        finally:
-            self._writing.give_back()
 
     async def sync(self) -> None:
         """Returns when all that has been appended is on the disk. Those who wait together share one sync."""
@@ -86,8 +80,7 @@ class Journal:
     async def cut(self, at_the_cut: Callable[[], T]) -> T:
         """Starts a new segment, and calls `at_the_cut` before any record goes into it."""
         await self.sync()  # Most of the syncing is done before writers are held up.
-        await self._writing.take(1, None)
-        try:
+        async with self._writing:
             await self._write_first()
             async with self._syncing:
                 await self._sync()  # Only the last segment may ever be torn.
@@ -96,8 +89,6 @@ class Journal:
                     os.close(self._fd)
                     self._fd, self._end, self.number = fd, 0, self.number + 1
             return at_the_cut()
-        finally:
-            self._writing.give_back()
 
     async def trim(self, first_needed: int) -> None:
         for number in segment_numbers(self._folder):

@@ -61,9 +61,8 @@ class Snapshots:
             self.failures += 1
             self.pending = {}
             for holding, capture in captures.items():
-                await holding.lock.take(1, None)  # A writer may still be helping.
-                holding.unsaved |= capture.is_new
-                holding.lock.give_back()
+                async with holding.lock:  # A writer may still be helping.
+                    holding.unsaved |= capture.is_new
             with suppress(OSError, Error):
                 await asyncio.to_thread(self._directory.tidy)
             if isinstance(error, OSError):
@@ -106,13 +105,10 @@ class Snapshots:
     async def _write(self, holding: Holding, capture: Capture) -> None:
         more = True
         while more:
-            await holding.lock.take(1, None)
-            try:
+            async with holding.lock:
                 if self._failure:
                     raise self._failure
                 more = await capture.write_next()
-            finally:
-                holding.lock.give_back()
             await asyncio.sleep(0)
         self.pending.pop(holding, None)
 

@@ -13,6 +13,7 @@ from momentumd_protos.errors import DeadlineExceeded, InvalidArgument
 from momentumd_protos.frames import Bytes, Cursor
 from momentumd_protos.v1.request_pb2 import Reply
 from momentumd_protos.v1.worker_pb2 import Frame
+from momentumd_server.devices.work import Progress
 from momentumd_server.monitoring.grpc_counts import MethodCounts
 
 _GO_AHEAD = Frame(go_ahead=True).SerializeToString()
@@ -36,7 +37,7 @@ class UnaryCarrier:
         self._early: list[Bytes] = []
         self.answer = b""
 
-    async def receive(self, parts: Sequence[memoryview]) -> None:
+    async def receive(self, parts: Sequence[memoryview], progress: Progress | None) -> None:
         Cursor(parts).fill(self._payload)
 
     async def send(self, parts: Sequence[memoryview]) -> None:
@@ -96,7 +97,7 @@ class StreamCarrier:
         self._stream = stream
         self._first_data = first_data
 
-    async def receive(self, parts: Sequence[memoryview]) -> None:
+    async def receive(self, parts: Sequence[memoryview], progress: Progress | None) -> None:
         cursor = Cursor(parts)
         cursor.write(self._first_data)
         if cursor.remaining:

@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from google.protobuf.message import DecodeError
@@ -19,6 +20,7 @@ from momentumd_protos.errors import Error, InvalidArgument
 from momentumd_protos.frames import LANE_PREFIX, Cursor
 from momentumd_protos.regions import map_sealed
 from momentumd_protos.v1.request_pb2 import Reply, Request
+from momentumd_server.devices.work import Progress
 from momentumd_server.rpc import access
 from momentumd_server.rpc.carriers import stalled
 from momentumd_server.rpc.residency import Residency
@@ -92,12 +94,14 @@ class LaneConnection:
             if self._thread:
                 self._thread.shutdown(wait=False)
 
-    async def receive(self, parts: Sequence[memoryview]) -> None:
+    async def receive(self, parts: Sequence[memoryview], progress: Progress | None) -> None:
         cursor = Cursor(parts)
-        early, self._unread = self._unread[: cursor.remaining], self._unread[cursor.remaining :]
+        total_bytes = cursor.remaining
+        early, self._unread = self._unread[:total_bytes], self._unread[total_bytes:]
         cursor.write(early)
         if cursor.remaining >= _BULK_BYTES:
-            await self._in_thread(self._receive_some, cursor, select.POLLIN)
+            report = (lambda: progress(total_bytes - cursor.remaining)) if progress else None
+            await self._in_thread(partial(self._receive_some, report=report), cursor, select.POLLIN)
         while not self._receive_some(cursor):
             if not await self._spin(own_requests=1):
                 await self._wait_readable(self._stall_s)
@@ -209,7 +213,7 @@ class LaneConnection:
                 self._loop.remove_writer(self._socket.fileno())
         self._in_frame = False
 
-    def _receive_some(self, cursor: Cursor) -> bool:
+    def _receive_some(self, cursor: Cursor, report: Callable[[], None] | None = None) -> bool:
         """Takes what has arrived, and says whether that was all."""
         while cursor.remaining:
             try:
@@ -219,6 +223,8 @@ class LaneConnection:
             if not received:
                 raise ConnectionError
             cursor.skip(received)
+            if report:
+                report()
         return True
 
     def _send_some(self, cursor: Cursor) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import DataLoss, DeadlineExceeded, Error
@@ -123,15 +123,10 @@ class Accelerators:
     @asynccontextmanager
     async def _locked(self, accelerator: Accelerator) -> AsyncIterator[list[StoredShard]]:
         """Its shards, once the work that is running on them has finished."""
-        held: list[Holding] = []
-        try:
-            for holding in sorted(self._holdings_on(accelerator), key=lambda each: each.manifest.id):
-                await holding.lock.take(1, None)
-                held.append(holding)
+        async with AsyncExitStack() as locks:
+            for holding in (held := sorted(self._holdings_on(accelerator), key=lambda each: each.manifest.id)):
+                await locks.enter_async_context(holding.lock)
             yield [shard for each in held for shard in each.shards.values() if shard.device.accelerator is accelerator]
-        finally:
-            for holding in held:
-                holding.lock.give_back()
 
     def _holdings_on(self, accelerator: Accelerator) -> list[Holding]:
         return [each for each in self._store.holdings.values() if accelerator in each.accelerators and not each.trouble]

@@ -9,13 +9,10 @@ from momentumd_server.runtime.store import Holding, Store, require_ready
 async def configure(store: Store, revised: Manifest, op: Op) -> None:
     """Slots are zeroed if that is asked for, or if the new rule would misread them."""
     holding = store.find(revised.id)
-    await holding.lock.take(1, None)
-    try:
+    async with holding.lock:
         holding.check_usable()
         if revised.revision > holding.manifest.revision:
             await _configure(store, holding, revised, op)
-    finally:
-        holding.lock.give_back()
 
 
 async def _configure(store: Store, holding: Holding, revised: Manifest, op: Op) -> None:

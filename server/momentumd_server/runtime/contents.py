@@ -17,7 +17,11 @@ from momentumd_server.runtime.plan import RAW_MOMENTUM, STAGE, UPDATE, Access, P
 _GRADIENTS = (UPDATE, STAGE)
 
 
-async def prepare(plan: Plan, host: CpuBackend) -> None:
+def must_be_finite(step: Step) -> bool:
+    return step.kind in _GRADIENTS and not (step.holding.manifest.spec.allow_nonfinite or step.op.closes_round)
+
+
+async def prepare(plan: Plan, host: CpuBackend, known_finite: bool) -> None:
     """Everything that can be done without a lock, and everything that can fail."""
     for step in plan.steps:
         manifest = step.holding.manifest
@@ -29,11 +33,7 @@ async def prepare(plan: Plan, host: CpuBackend) -> None:
                 _check_ids(access, manifest)
             if plan.draws:
                 await _draw(step, access, host)
-            elif (
-                step.kind in _GRADIENTS
-                and not (manifest.spec.allow_nonfinite or step.op.closes_round)
-                and not await host.all_finite(access.data)
-            ):
+            elif not known_finite and must_be_finite(step) and not await host.all_finite(access.data):
                 raise InvalidArgument(
                     f"the gradient for {_first_bad_tensor(access, manifest)} holds NaN or infinity; "
                     "nothing was applied",

@@ -8,6 +8,7 @@ from typing import Protocol
 from momentumd_protos import frames
 from momentumd_protos.dtypes import Array
 from momentumd_protos.v1.request_pb2 import Reply
+from momentumd_server.devices.work import Progress
 from momentumd_server.runtime.plan import Plan
 from momentumd_server.waiting import Signal
 
@@ -19,8 +20,8 @@ class Carrier(Protocol):
     region: Array | None  # If set, the payload is already there, and the reply's data go there.
     reply_bytes_max: float
 
-    async def receive(self, parts: Sequence[memoryview]) -> None:
-        """Fills `parts` with the whole payload, or raises."""
+    async def receive(self, parts: Sequence[memoryview], progress: Progress | None) -> None:
+        """Fills `parts` with the whole payload, or raises. If it does that on a thread, it may report `progress`."""
 
     async def send(self, parts: Sequence[memoryview]) -> None:
         """Sends some of the reply's data early."""
@@ -39,7 +40,7 @@ class OwnCarrier:
         self._payload = payload
         self.region = region
 
-    async def receive(self, parts: Sequence[memoryview]) -> None:
+    async def receive(self, parts: Sequence[memoryview], progress: Progress | None) -> None:
         frames.Cursor(parts).fill(self._payload)
 
     async def send(self, parts: Sequence[memoryview]) -> None:

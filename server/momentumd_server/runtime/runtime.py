@@ -24,6 +24,7 @@ from momentumd_server.monitoring.counters import Counters
 from momentumd_server.runtime import contents
 from momentumd_server.runtime.accelerators import Accelerators
 from momentumd_server.runtime.applying import Applier, reply_to
+from momentumd_server.runtime.arriving import EarlyCheck
 from momentumd_server.runtime.configuring import configure
 from momentumd_server.runtime.plan import READ, STAGE, Plan, Step
 from momentumd_server.runtime.replies import Carrier, ReplyData
@@ -158,7 +159,7 @@ class Runtime:
         keeper, region = self.store.keeper if plan.writes else None, carrier.region
         if keeper and keeper.is_behind:
             await keeper.catch_up(timeout_s)
-        memory = data = None
+        memory = data = early = None
         stages = plan.steps[0].kind == STAGE
         mapped_bytes = 0
         try:
@@ -168,13 +169,14 @@ class Runtime:
             elif plan.staging_bytes > UNMETERED_BYTES_MAX:
                 mapped_bytes = await self.staging.reserve(plan.staging_bytes, timeout_s)
             if region is None:
-                await carrier.receive(plan.payload)
+                early = EarlyCheck.of(plan, self._host)
+                await carrier.receive(plan.payload, early.advance if early else None)
                 data = ReplyData(carrier, plan) if plan.reply_bytes else None
             elif memory is None:
                 plan.bind_shared(region)
             elif not plan.draws:
                 await self._host.copy(plan.copies_from(region))
-            await contents.prepare(plan, self._host)
+            await contents.prepare(plan, self._host, early is not None and early.passed)
             if stages and self.rounds and memory is not None:
                 self.rounds.stage(plan.steps[0], memory)
                 self.staging.detach(memory)

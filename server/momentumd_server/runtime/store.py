@@ -119,9 +119,8 @@ class Store:
             await self.drop(rival.manifest.id)
         if manifest.id in self.holdings or manifest.id in self._deleted:
             holding = self.find(manifest.id)
-            await holding.lock.take(1, None)  # An earlier try may still be running.
-            holding.lock.give_back()
-            holding.check_usable()
+            async with holding.lock:  # An earlier try may still be running.
+                holding.check_usable()
             return holding
         if len(self.holdings) >= self._names_max:
             raise ResourceExhausted(f"{self.task} has its limit of {self._names_max} objects", "TOO_MANY_NAMES")
@@ -146,14 +145,11 @@ class Store:
     async def drop(self, object_id: str) -> None:
         holding = self.holdings.get(object_id)
         if holding:
-            await holding.lock.take(1, None)
-            try:
+            async with holding.lock:
                 if self.keeper:
                     await self.keeper.record(Request(ops=[Op(kind=Op.DROP, object_id=object_id)]), None)
                     await self.keeper.preserve_all(holding)
                 self._forget(holding, NotFound(f"{holding.manifest} has been deleted", "DELETED"))
-            finally:
-                holding.lock.give_back()
         self._deleted.setdefault(object_id, str(holding.manifest) if holding else "the object")
         if len(self._deleted) > _TOMBSTONES_MAX:
             self._deleted.popitem(last=False)
