@@ -152,3 +152,15 @@ def looping_for_ever(jobs):
     with session_on(jobs) as session:
         yield error_of(session.run, endless, options=v1.RunOptions(timeout_in_ms=500))["error"]
         yield session.run(tf.constant(1) + 1)
+
+
+def partial_runs(jobs, count):
+    v1.disable_eager_execution()
+    with tf.device(PS0):
+        fed, later = v1.placeholder(tf.float32), v1.placeholder(tf.float32)
+        doubled = fed * 2
+        total = doubled + later
+    for _ in range(count):
+        with session_on(jobs, "worker") as session:
+            handle = session.partial_run_setup([doubled, total], [fed, later])
+            yield failure_of(session.partial_run, handle, doubled, {fed: 1})

@@ -157,3 +157,10 @@ def test_variables_count_against_the_memory_limit_until_their_session_ends(tmp_p
         assert client.list_devices("cpu")[0].memory_used_bytes == 44 * MIB
         next(steps)
         assert client.list_devices("cpu")[0].memory_used_bytes == 0
+
+
+def test_a_partial_run_under_a_stock_master_is_refused_and_never_hangs(tasks):
+    """The hang was a race with the master's cancellation, hence the repeats."""
+    for kind, message in tasks.client(program, "partial_runs", 100):
+        assert kind == "UnimplementedError"
+        assert "partial runs" in message

@@ -95,8 +95,6 @@ class WorkerService:
             self._host.refuse_repeat(request.request_id)
             session = await self._session_for_step(request)
             with session.stepping(request.step_id) as rendezvous:
-                if request.is_partial:
-                    raise Unimplemented("momentumd does not implement partial runs")
                 if (program := session.programs.get(request.graph_handle)) is None:
                     raise Aborted(f"Graph handle is not found: {request.graph_handle:.100}")
                 for at, each in enumerate(request.send):
@@ -116,13 +114,16 @@ class WorkerService:
             ).SerializeToString()
 
     async def _session_for_step(self, request: pb.RunGraphRequest) -> Session:
-        """After a restart, the tasks that wait for this one's tensors are told before the master is.
+        """If the step cannot start, the tasks that wait for this one's tensors are told before the master is.
 
-        Otherwise a stock master cancels them, and may report that, from which MonitoredSession does not recover.
+        Otherwise a stock master cancels them. After a restart it may report that, from which MonitoredSession does
+        not recover; in a partial run it may hang.
         """
         try:
+            if request.is_partial:
+                raise Unimplemented("momentumd does not implement partial runs")
             return self._session(request)
-        except Aborted as error:
+        except (Aborted, Unimplemented) as error:
             with self._host.steps.joining(request.step_id) as rendezvous:
                 rendezvous.abort(error)
             await asyncio.sleep(_HEAD_START_S)
