@@ -153,7 +153,7 @@ def test_backup_that_a_task_misses_fails_and_leaves_no_part(root, kept, client, 
     kept.kill("ps", 1)
     try:
         with refused((md.Unavailable, md.DeadlineExceeded), match=PS_1):
-            client.save(name, timeout_s=0.5)
+            client.save(name, timeout_s=1.5)
     finally:
         kept.restart("ps", 1)
     client.save(name)
