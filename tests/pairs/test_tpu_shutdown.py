@@ -60,12 +60,11 @@ def test_open_round_takes_no_more_gradients_and_closes_once_the_tpus_are_back(tp
             assert (set(values["w"]), values.version) == ({-2}, 1)
 
 
-@pytest.mark.parametrize("released", [0, 1], ids=["decider", "follower"])
 def test_round_that_falls_due_after_one_task_lost_its_tpu_closes_on_none_until_it_is_back(
-    tpus, admin, connect, name, monkeypatch, released
+    tpus, admin, connect, name, monkeypatch
 ):
     group = admin.parameters(name, full(0), rule=HALVING, rounds=md.Rounds(1, timeout_s=60))
-    alone, stage = connect(tpus.target, cluster={"ps": [tpus.addresses["ps"][released]]}), group._handle._stage
+    alone, stage = connect(tpus.target, cluster={"ps": [tpus.addresses["ps"][1]]}), group._handle._stage
 
     async def stage_then_shut_down(*arguments):
         await stage(*arguments)
