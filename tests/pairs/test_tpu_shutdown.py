@@ -84,6 +84,7 @@ def test_round_that_falls_due_after_one_task_lost_its_tpu_closes_on_none_until_i
 def test_backup_that_a_shutdown_overtakes_is_whole_and_restores_onto_the_tpus(tpus, state, admin, name):
     group = admin.parameters(name, full(0), rule=HALVING)
     group.push(full(2))
+    on_cpu = admin.variable(f"a {name}", 1.0, device="/cpu:0")
     files = set((folder := state / "ps-0" / "snapshot").glob("*.safetensors"))
     with ThreadPoolExecutor() as threads:
         with paused(children(tpus)[0].pid):
@@ -94,8 +95,10 @@ def test_backup_that_a_shutdown_overtakes_is_whole_and_restores_onto_the_tpus(tp
             assert not saving.done()
         saving.result()
         assert shutting.result() is True
+    on_cpu.assign(2.0)
     with refused(md.FailedPrecondition, "TPU_SHUT_DOWN"):
         admin.restore(name)
+    assert on_cpu.read() == 2
     assert set(group.pull()["w"]) == {-2}
     admin.initialize_tpu_system()
     group.push(full(100))

@@ -227,9 +227,11 @@ async def _placements(
 ) -> list[OpenRequest]:
     """Objects keep their type of device. Variables that shared a device still do, as raw ops need."""
     names: dict[str, list[str]] = {}
+    shut_down: set[str] = set()
     for device_type in DEVICE_TYPES_BY_PREFERENCE:
         listed = await session.call("ListDevices", ListDevicesRequest(device_type=device_type), deadline)
         names[device_type] = [each.name for each in listed.devices]
+        shut_down |= {each.name for each in listed.devices if each.state not in ("ready", "crashed")}
     moved: dict[tuple[str, str, int], str] = {}
     requests = []
     for manifest in manifests:
@@ -240,6 +242,11 @@ async def _placements(
             raise NotFound(
                 f"{manifest} needs a device like {device or first.device_type}, and there is none; give `device`",
                 "UNKNOWN_DEVICE",
+            )
+        if shut_down.issuperset(choices):  # The master would refuse too, but only after other objects were restored.
+            raise FailedPrecondition(
+                f"{manifest} needs a TPU, so nothing was restored; call initialize_tpu_system(), or give `device`",
+                "TPU_SHUT_DOWN",
             )
         if same_tasks and all(session.device_name(each) in names[each.device_type] for each in manifest.shards):
             request.shards.extend(message.shards)

@@ -27,6 +27,7 @@ from momentumd_server.devices.work import Block, Progress, RawMomentum, Read, Up
 WINDOW_BYTES = 128 << 20  # The most that is staged on a device for one call, whatever the size of a request.
 STAGING_RESERVE_BYTES = 6 * WINDOW_BYTES  # Kept back from a real device's memory, for that and for temporaries.
 START_TIMEOUT_S = 100.0
+ANSWER_TIMEOUT_S = 300.0  # A driver that hangs counts as one that has crashed.
 _CHANNELS = 2  # Calls in flight: one can be copied while another runs.
 _PIECE_BYTES = WINDOW_BYTES - 256
 ROW_BYTES_MAX = _PIECE_BYTES - 8
@@ -150,6 +151,8 @@ class XlaBackend:
     def _ask(self, connection: Connection, calls: list[dict[str, Any]]) -> str:
         try:
             connection.send_bytes(json.dumps(calls).encode())
+            if not connection.poll(ANSWER_TIMEOUT_S):
+                raise self._failed(f"it gave no answer in {ANSWER_TIMEOUT_S:g} s")
             return str(json.loads(connection.recv_bytes()).get("error", ""))
         except (EOFError, OSError):
             raise self._lost() from None
