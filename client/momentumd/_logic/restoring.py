@@ -19,7 +19,7 @@ from momentumd._logic.fabric import Exchange, Job
 from momentumd._logic.handle import create_object, settled_state
 from momentumd._logic.session import Session
 from momentumd_protos.dtypes import Array
-from momentumd_protos.errors import DataLoss, InvalidArgument, NotFound
+from momentumd_protos.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound
 from momentumd_protos.layout import DEVICE_TYPES_BY_PREFERENCE, Kind, Manifest
 from momentumd_protos.layout_codec import decode_manifest, encode_manifest
 from momentumd_protos.names import DeviceSpec, TaskName, parse_short_name
