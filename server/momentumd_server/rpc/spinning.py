@@ -10,7 +10,7 @@ from time import monotonic
 
 from momentumd_server.runtime.runtime import Runtime
 
-_TURN_S = 1e-4  # The longest that anything else on the loop is kept waiting.
+_TURN_S = 5e-4  # The longest that anything else on the loop is kept waiting.
 
 
 class Spinner:
@@ -19,6 +19,7 @@ class Spinner:
         self._runtime = runtime
         self._last: object = None  # The connection of the last request.
         self._alone = False  # It had the one before too.
+        self._turn_ends_s = 0.0  # A turn spans requests, so that most need not wait for a pass of the loop.
 
     def note_request(self, connection: object) -> bool:
         """Whether the request before came on the same connection."""
@@ -29,11 +30,12 @@ class Spinner:
         """Gives up as soon as the daemon has other work, which needs the core more."""
         until_s = monotonic() + self.spin_s
         while self._alone:
-            await asyncio.sleep(0)
-            now_s = monotonic()
+            if (now_s := monotonic()) >= self._turn_ends_s:
+                await asyncio.sleep(0)
+                self._turn_ends_s = monotonic() + _TURN_S
             if self._last is not connection or self._runtime.running > own_requests or now_s > until_s:
                 break
-            while monotonic() < now_s + _TURN_S:
+            while monotonic() < self._turn_ends_s:
                 if connection.poll(0):
                     return True
                 os.sched_yield()
