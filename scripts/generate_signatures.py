@@ -1,4 +1,4 @@
-"""Rewrites the table of TensorFlow's op signatures from the installed TensorFlow; with --check, fails if it differs.
+"""Rewrites the table of TensorFlow's op signatures from the installed TensorFlow.
 
 A graph does not say what dtypes its edges have, nor which attributes were left at their defaults. The daemon needs
 both, even of ops that it only passes on to a stock worker, and it does not import TensorFlow.
@@ -6,7 +6,6 @@ both, even of ops that it only passes on to a stock worker, and it does not impo
 
 import json
 import math
-import sys
 from pathlib import Path
 
 import tensorflow as tf
@@ -53,7 +52,4 @@ def table() -> str:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] != ["--check"]:
-        TABLE.write_text(table())
-    elif TABLE.read_text() != table():
-        sys.exit(f"{TABLE.name} is stale; run {sys.argv[0]}")
+    TABLE.write_text(table())

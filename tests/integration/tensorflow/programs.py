@@ -164,3 +164,12 @@ def partial_runs(jobs, count):
         with session_on(jobs, "worker") as session:
             handle = session.partial_run_setup([doubled, total], [fed, later])
             yield failure_of(session.partial_run, handle, doubled, {fed: 1})
+
+
+def pausing_in_a_session(jobs):
+    v1.disable_eager_execution()
+    value = tf.Variable([1.0, 2.0])
+    with session_on(jobs) as session:
+        session.run(value.initializer)
+        yield
+        yield session.run(value).tolist()

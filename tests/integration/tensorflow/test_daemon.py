@@ -1,12 +1,16 @@
 """What stock TensorFlow meets on momentumd that it does not on its own server, and what a restart does."""
 
+import re
+import subprocess
+
 import numpy as np
 import pytest
 
 import momentumd as md
+from benchmarks.processes import free_ports
 from tests.integration.tensorflow.clusters import Cluster
 from tests.support import MIB, refused, wait_until
-from tests.support.daemons import cli_json
+from tests.support.daemons import cli_json, fetch
 
 ROOT = "--checkpoint-root={folder}"
 
@@ -164,3 +168,17 @@ def test_a_partial_run_under_a_stock_master_is_refused_and_never_hangs(tasks):
     for kind, message in tasks.client(program, "partial_runs", 100):
         assert kind == "UnimplementedError"
         assert "partial runs" in message
+
+
+def test_an_open_session_shows_in_the_metrics_and_keeps_an_idle_daemon_alive(tmp_path):
+    (port,) = free_ports(1)
+    with Cluster({"ps": 1}, tmp_path, flags=["--exit-when-idle=0.5", f"--metrics-port={port}"]) as cluster:
+        steps, daemon = cluster.client(program, "pausing_in_a_session"), cluster.processes["ps", 0]
+        next(steps)
+        with pytest.raises(subprocess.TimeoutExpired):
+            daemon.wait(2)
+        text = fetch(port, "/metrics").text
+        assert re.search(r'momentumd_tensor_bytes_total\{direction="received",transport="tensorflow"\} 8\b', text)
+        assert re.search(r'grpc_server_started_total\{grpc_method="RunStep",.*\} 1\b', text)
+        assert list(steps) == [[1, 2]]
+        assert daemon.wait(20) == 0

@@ -1,6 +1,7 @@
 """Every op, against the real one. The inputs are in op_cases/, and each op's name is the seed of its random ones."""
 
 import importlib
+import runpy
 
 import pytest
 
@@ -30,3 +31,8 @@ def test_op_agrees_with_tensorflow(ours, op):
     finally:
         both.close()
     assert op in both.agreed, "no input got past the op's checks"
+
+
+def test_the_table_of_signatures_is_the_installed_tensorflows():
+    script = runpy.run_path("scripts/generate_signatures.py")
+    assert script["TABLE"].read_text() == script["table"]()
