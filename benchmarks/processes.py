@@ -119,7 +119,10 @@ class Remote(Child):
 
     def submit(self, method: str, *arguments: object) -> None:
         self.wait_until_built()
-        self._pipe.send((method, arguments))
+        try:
+            self._pipe.send((method, arguments))
+        except ConnectionError:
+            raise self.failure(f"{self._name} died with status {self.process.wait()}") from None
 
     def result(self) -> Any:
         if not self._pipe.poll(CALL_TIMEOUT_S):
