@@ -29,17 +29,20 @@ LANE_OPEN, LANE_REQUEST, LANE_DATA, LANE_REPLY = (
 _DATA_TAG = 0x0A  # Frame.data: field 1, length-delimited.
 
 
+def varint(number: int) -> bytes:
+    out = bytearray()
+    while number > 0x7F:
+        out.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*out, number])
+
+
 def encode_frame(data: Sequence[Bytes], rest: bytes = b"") -> bytes:
     """A Frame of `data` and the already serialised `rest`. It copies once, where protobuf would three times."""
     size = sum(map(len, data))
     if not size:
         return rest
-    head = bytearray([_DATA_TAG])
-    while size > 0x7F:
-        head.append(size & 0x7F | 0x80)
-        size >>= 7
-    head.append(size)
-    return b"".join([head, *data, rest])
+    return b"".join([bytes([_DATA_TAG]), varint(size), *data, rest])
 
 
 def decode_frame(message: bytes) -> tuple[Frame, Bytes]:

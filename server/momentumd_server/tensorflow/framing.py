@@ -1,27 +1,19 @@
 """Protobuf's wire format, by hand, for one purpose: the library would copy a large tensor twice each way."""
 
 from collections.abc import Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
 from momentumd_protos.errors import InvalidArgument
+from momentumd_protos.frames import Bytes, varint
 
 M = TypeVar("M", bound=Message)
-Bytes: TypeAlias = bytes | memoryview
 
 _DETACHED_BYTES_LEAST = 32 << 10
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _TENSOR_CONTENT = 4
-
-
-def varint(number: int) -> bytes:
-    out = bytearray()
-    while number > 0x7F:
-        out.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*out, number])
 
 
 def read_varint(data: Bytes, at: int) -> tuple[int, int]:

@@ -112,7 +112,6 @@ class Program:
             for source in node.controls:
                 instructions[source].followers.append(instruction)
         every = list(instructions.values())
-        self.size = len(every)
         # Receiving first lets tensors travel while the rest runs.
         self.sources = sorted(
             (each for each in every if not each.arrival_count), key=lambda each: each.role is not Role.RECEIVE

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from momentumd_protos.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
+from momentumd_protos.frames import varint
 from momentumd_server.tensorflow.checkpoints import sorted_table
 from momentumd_server.tensorflow.checkpoints.checksums import extended, masked
 from momentumd_server.tensorflow.checkpoints.index import Index
@@ -17,7 +18,6 @@ from momentumd_server.tensorflow.checkpoints.reading import restore
 from momentumd_server.tensorflow.checkpoints.root import Root
 from momentumd_server.tensorflow.checkpoints.slices import Slice
 from momentumd_server.tensorflow.checkpoints.writing import merge, save
-from momentumd_server.tensorflow.framing import varint
 
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 WORDS = np.array([b"one", b"", b"three\0"], object)

@@ -8,13 +8,13 @@ import numpy as np
 
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import InvalidArgument, NotFound
+from momentumd_protos.frames import varint
 from momentumd_protos.tensorflow.bundle_pb2 import BundleEntryProto
 from momentumd_server.tensorflow.checkpoints.checksums import extended, masked
 from momentumd_server.tensorflow.checkpoints.index import Index, data_name, index_name
 from momentumd_server.tensorflow.checkpoints.root import Root, file_errors
 from momentumd_server.tensorflow.checkpoints.slices import Slice
 from momentumd_server.tensorflow.errors import Unimplemented
-from momentumd_server.tensorflow.framing import varint
 from momentumd_server.tensorflow.tensors import OBJECT, STRING, number_of, shape_proto
 
 _PIECE_BYTES = 4 << 20

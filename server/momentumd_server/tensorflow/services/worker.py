@@ -7,10 +7,11 @@ import numpy as np
 
 from momentumd_protos.dtypes import Array
 from momentumd_protos.errors import Error, InvalidArgument, ResourceExhausted
+from momentumd_protos.frames import Bytes
 from momentumd_protos.tensorflow import session_pb2 as pb
 from momentumd_server.tensorflow import tensors
 from momentumd_server.tensorflow.errors import Aborted, Unimplemented, number_of
-from momentumd_server.tensorflow.framing import Bytes, delimited, parse, parse_apart
+from momentumd_server.tensorflow.framing import delimited, parse, parse_apart
 from momentumd_server.tensorflow.graphs.expanding import expand
 from momentumd_server.tensorflow.graphs.reading import by_name, read_graph
 from momentumd_server.tensorflow.host import Host, Session
