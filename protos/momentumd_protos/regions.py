@@ -29,7 +29,8 @@ class Region:
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, max(size, 1))
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-        self.memory: Array = np.frombuffer(mmap.mmap(self.fd, 0), BYTE)
+        self.mapping = mmap.mmap(self.fd, 0)
+        self.memory: Array = np.frombuffer(self.mapping, BYTE)
 
 
 def map_sealed(fd: int) -> Array:

@@ -1,6 +1,5 @@
 """Blocking gRPC to one task: plain calls, and exchanges that are made there or forwarded from there."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +8,7 @@ from google.protobuf.message import Message
 
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Exchange
+from momentumd._transport.duplex import Duplex, open_duplex
 from momentumd._transport.identity import Identity
 from momentumd._transport.streams import StreamPool
 from momentumd_protos import wire
@@ -42,7 +42,7 @@ class Channel:
                 self._channel, self._stubs = self._dial(), {}
 
     def end_idle_streams(self) -> None:
-        self._streams.end_streams(idle_s=0)
+        self._streams.end_idle()
 
     def close(self) -> None:
         self._streams.close()
@@ -63,17 +63,14 @@ class Channel:
     def exchange(self, exchange: Exchange, deadline: Deadline, route: Route | None = None, peer: str = "") -> Reply:
         """With `route`, this task is a master that forwards the request to `peer`."""
 
-        def open_stream(messages: Iterator[bytes]) -> Any:
+        def open_stream() -> Duplex:
             self._renew_certificates()
-            stub = self._stub("ForwardStream" if route else "ExecuteStream")
-            return stub(messages, metadata=bearer(self.identity.refresh()))
+            method = wire.METHODS["ForwardStream" if route else "ExecuteStream"]
+            return open_duplex(self._channel, method.path, bearer(self.identity.refresh()))
 
         return self._streams.exchange(open_stream, exchange, deadline, route, peer or self.peer)
 
     def _stub(self, name: str) -> Any:
         if name not in self._stubs:
-            method = wire.METHODS[name]
-            self._stubs[name] = (self._channel.stream_stream if method.streams else self._channel.unary_unary)(
-                method.path
-            )
+            self._stubs[name] = self._channel.unary_unary(wire.METHODS[name].path)
         return self._stubs[name]

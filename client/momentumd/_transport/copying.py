@@ -7,19 +7,25 @@ from concurrent.futures import Executor
 import numpy as np
 
 from momentumd_protos.dtypes import Array
+from momentumd_protos.regions import Region
 
 _PIECE_BYTES = 4 << 20
+_VIEWLESS_BYTES_MAX = 32 << 10  # Making a view of the memory would take longer than the copy.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _THREADS = min(CORES, 8)
 
 
-def copy_arrays(memory: Array, placed: Sequence[tuple[int, Array]], *, inward: bool, helpers: Executor) -> None:
-    """Copies flat arrays to their offsets in `memory`, or the other way."""
+def copy_arrays(region: Region, placed: Sequence[tuple[int, Array]], *, inward: bool, helpers: Executor) -> None:
+    """Copies flat arrays to their offsets in `region`, or the other way."""
     pairs = []
     total_bytes = 0
     for at, array in placed:
-        total_bytes += array.nbytes
-        shared = np.frombuffer(memory, array.dtype, array.size, at)
+        size_bytes = array.nbytes
+        if inward and size_bytes <= _VIEWLESS_BYTES_MAX:
+            region.mapping[at : at + size_bytes] = array  # type: ignore[call-overload]
+            continue
+        total_bytes += size_bytes
+        shared = np.frombuffer(region.mapping, array.dtype, array.size, at)
         pairs.append((shared, array) if inward else (array, shared))
     if total_bytes < 2 * _PIECE_BYTES:
         for target, source in pairs:

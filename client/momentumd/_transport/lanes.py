@@ -136,10 +136,10 @@ class SharedMemoryLane(Lane):
         if scratch is None or scratch.memory.size < exchange.extent:
             connection, scratch = self._with_scratch(exchange.extent, deadline)
         if exchange.send:
-            copy_arrays(scratch.memory, exchange.send, inward=True, helpers=self._helpers)
+            copy_arrays(scratch, exchange.send, inward=True, helpers=self._helpers)
         reply = self._run(connection, exchange, [], None, deadline)
         if exchange.receive:
-            copy_arrays(scratch.memory, exchange.receive, inward=False, helpers=self._helpers)
+            copy_arrays(scratch, exchange.receive, inward=False, helpers=self._helpers)
         self._idle.append((connection, scratch))
         return reply
 

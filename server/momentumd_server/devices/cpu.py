@@ -16,7 +16,7 @@ from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.rules import Momentum
 from momentumd_server.devices.host_memory import Planes
 from momentumd_server.devices.splitting import batches, split
-from momentumd_server.devices.work import Block, Progress, RawMomentum, Update, Work, output_of
+from momentumd_server.devices.work import Block, Call, Progress, RawMomentum, Update, Work, output_of
 from momentumd_server.waiting import uninterrupted
 
 T = TypeVar("T")
@@ -63,15 +63,14 @@ class CpuBackend:
     def free(self, block: Block) -> None:
         """Its memory goes with the last reference, which a running kernel may hold."""
 
-    def run_if_quick(self, work: Sequence[Work]) -> bool:
+    def quick_calls(self, work: Sequence[Work]) -> list[Call] | None:
+        """None unless all of it is fit to run on the event loop."""
         size_bytes = 0
         for each in work:
             size_bytes += each.data.nbytes + 8192  # What a call costs, in bytes that could have been processed.
             if size_bytes > QUICK_BYTES_MAX or each.block.backend is not self or _variant(each) not in self._warm:
-                return False
-        for each in work:
-            self._calls.perform(each)
-        return True
+                return None
+        return list(map(self._calls.call_for, work))
 
     async def run(self, work: Sequence[Work], progress: Progress | None = None) -> None:
         for has_output, items in groupby(work, key=lambda each: output_of(each) is not None):
@@ -168,7 +167,7 @@ class CpuBackend:
 
     def _perform_all(self, pieces: Sequence[Work]) -> None:
         for piece in pieces:
-            self._calls.perform(piece)
+            self._calls.call_for(piece)()
 
     async def _spread(self, jobs: Sequence[Callable[[], T]], finished: Callable[[int], None] | None = None) -> list[T]:
         """Runs jobs on the threads, each taking the next that is left. `finished` is called on the loop."""

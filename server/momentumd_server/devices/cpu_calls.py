@@ -1,6 +1,6 @@
 """Turns work on host memory into kernel calls. Importing it imports Numba, which is slow."""
 
-import functools
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.rules import Rule
 from momentumd_protos.v1.tensor_pb2 import DT_BFLOAT16, DT_COMPLEX64, DT_COMPLEX128, DT_DOUBLE, DT_FLOAT, DT_HALF
 from momentumd_server.devices import kernels
-from momentumd_server.devices.work import Block, RawMomentum, Read, Update, Work, Write
+from momentumd_server.devices.work import Block, Call, RawMomentum, Read, Update, Work, Write
 
 # How kernels see each dtype, by its number. A rule treats the two parts of a complex number as two real ones.
 _SEEN_AS: dict[int, DType] = {
@@ -32,34 +32,31 @@ def _seen(array: Array) -> Array:
     return array if seen_as is None else array.view(seen_as)
 
 
-@functools.lru_cache(256)
+@lru_cache(256)
 def _rule_arguments(rule: Rule, lr: float, step: int, scale: float, dtype: DType) -> tuple[int, Array]:
     with np.errstate(over="ignore"):
         return kernels.RULES.index(rule.kernel), np.array([scale, *rule.numbers(lr, step)], dtype)
 
 
-def perform(work: Work) -> None:
-    if type(work) is Update:
-        _update(work)
-    elif type(work) is RawMomentum:
-        _raw_momentum(work)
-    elif isinstance(work, Read | Write):
-        _move(work)
+def call_for(work: Work) -> Call:
+    if isinstance(work, Update):
+        return _update(work)
+    return _raw_momentum(work) if isinstance(work, RawMomentum) else _move(work)
 
 
-def _update(work: Update) -> None:
+def _update(work: Update) -> Call:
     block = work.block
     state, grad = _seen(block.memory.flat), _seen(work.data)
     parts = block.dtype.itemsize // state.itemsize
     rule, numbers = _rule_arguments(work.rule, work.lr, work.step, work.scale, state.dtype)
-    if work.ids is None:
-        out = grad[:0] if work.out is None else _seen(work.out)
-        kernels.update_dense(rule, numbers, state, block.memory.stride * parts, work.start * parts, grad, out)
-    else:
-        kernels.update_rows(rule, numbers, state, block.memory.stride * parts, block.width * parts, work.ids, grad)
+    stride = block.memory.stride * parts
+    if work.ids is not None:
+        return partial(kernels.update_rows, rule, numbers, state, stride, block.width * parts, work.ids, grad)
+    out = grad[:0] if work.out is None else _seen(work.out)
+    return partial(kernels.update_dense, rule, numbers, state, stride, work.start * parts, grad, out)
 
 
-def _raw_momentum(work: RawMomentum) -> None:
+def _raw_momentum(work: RawMomentum) -> Call:
     dtype = work.block.dtype
     var, accum, grad = work.block.memory.planes[0], work.accum.memory.planes[0], work.data
     numbers = np.array([work.lr, work.momentum], np.complex128)
@@ -67,24 +64,22 @@ def _raw_momentum(work: RawMomentum) -> None:
         numbers = (numbers if dtype.kind == "c" else numbers.real).astype(dtype)
     if dtypes.is_half(dtype):
         var, accum, grad, numbers = _seen(var), _seen(accum), _seen(grad), numbers.astype(np.float32)
-    if work.ids is None:
-        kernels.raw_momentum(numbers, work.nesterov, var[work.start :], accum[work.start :], grad.size, _ONE_ROW, grad)
-    else:
-        kernels.raw_momentum(numbers, work.nesterov, var, accum, work.block.width, work.ids, grad)
+    width, ids = (grad.size, _ONE_ROW) if work.ids is None else (work.block.width, work.ids)
+    var, accum = var[work.start :], accum[work.start :]
+    return partial(kernels.raw_momentum, numbers, work.nesterov, var, accum, width, ids, grad)
 
 
-def _move(work: Read | Write) -> None:
+def _move(work: Read | Write) -> Call:
     values, data = work.block.memory.planes[work.plane], work.data
     if work.ids is not None:
         width = work.block.width * (2 if data.dtype.kind == "c" else 1)
-        (kernels.read_rows if type(work) is Read else kernels.write_rows)(_seen(values), width, work.ids, _seen(data))
-        return
+        move_rows = kernels.read_rows if type(work) is Read else kernels.write_rows
+        return partial(move_rows, _seen(values), width, work.ids, _seen(data))
     values = values[work.start : work.start + data.size]
     target, source = (data, values) if type(work) is Read else (values, data)
     if target.dtype == source.dtype:
-        np.copyto(target.view(np.uint8), source.view(np.uint8))
-    else:
-        kernels.convert(_seen(target), _seen(source))
+        return partial(np.copyto, target.view(np.uint8), source.view(np.uint8))
+    return partial(kernels.convert, _seen(target), _seen(source))
 
 
 def cache_slots(block: Block, ids: Array) -> None:

@@ -28,6 +28,7 @@ RULES = ("momentum", "keras_momentum", "adagrad", "adam", "amsgrad", "average") 
 # Kernels allocate nothing, so they need no reference counts, which cost an atomic operation for each row.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _TILE = 2048  # New values are copied out a tile at a time, while they are in the first-level cache.
+_LINE_BYTES = 64
 _ROWS_AHEAD = 16  # Rows are asked for this early, since a random row is in no cache.
 
 
@@ -124,10 +125,12 @@ _prefetch = intrinsic(_prefetch_typing)
 
 
 @part
-def _prefetch_row(state: Array, at: Any, width: Any) -> None:
-    line = u64(64 // state.itemsize)
-    for i in range(u64(0), min(width, u64(8) * line), line):  # Past that, the hardware has seen the pattern.
-        _prefetch(state, at + i)
+def _prefetch_row(state: Array, at: Any, width: Any, line: Any) -> None:
+    """`line` is the number of elements in a cache line. A `range` with that step would cost a division for each row."""
+    end = at + min(width, u64(8) * line)  # Past that, the hardware has seen the pattern.
+    while at < end:
+        _prefetch(state, at)
+        at += line
 
 
 # Rules. `state` holds the planes, `stride` elements apart. `k` is the gradient's scale, then `Rule.numbers`.
@@ -225,10 +228,11 @@ def update_dense(rule: int, k: Array, state: Array, stride: int, at: int, grad: 
 
 @kernel
 def update_rows(rule: int, k: Array, state: Array, stride: int, width: int, ids: Array, grad: Array) -> None:
+    planes, line = state.size // stride, u64(_LINE_BYTES // state.itemsize)
     for i in range(ids.size):
         if i + _ROWS_AHEAD < ids.size:
-            for plane_at in range(0, state.size, stride):
-                _prefetch_row(state, u64(plane_at + ids[i + _ROWS_AHEAD] * width), u64(width))
+            for plane in range(planes):
+                _prefetch_row(state, u64(plane * stride + ids[i + _ROWS_AHEAD] * width), u64(width), line)
         _apply(rule, k, state, u64(ids[i] * width), u64(stride), grad, u64(i * width), u64(width))
 
 
@@ -268,16 +272,17 @@ def convert(target: Array, source: Array) -> None:
 
 @kernel
 def read_rows(values: Array, width: int, ids: Array, out: Array) -> None:
+    line = u64(_LINE_BYTES // values.itemsize)
     for i in range(ids.size):
         if i + _ROWS_AHEAD < ids.size:
-            _prefetch_row(values, u64(ids[i + _ROWS_AHEAD] * width), u64(width))
+            _prefetch_row(values, u64(ids[i + _ROWS_AHEAD] * width), u64(width), line)
         _copy(out, u64(i * width), values, u64(ids[i] * width), u64(width))
 
 
 @kernel
 def cache_rows(memory: Array, row_bytes: int, ids: Array) -> None:
     for i in range(ids.size):
-        _prefetch_row(memory, u64(ids[i] * row_bytes), u64(row_bytes))
+        _prefetch_row(memory, u64(ids[i] * row_bytes), u64(row_bytes), u64(_LINE_BYTES))
 
 
 @kernel

@@ -13,6 +13,8 @@ from momentumd_protos.rules import Rule
 
 # Told how many bytes of some output or payload, counted in order, are now final.
 Progress: TypeAlias = Callable[[int], None]
+# Work on host memory, as a kernel with its arguments. Each time it is called, it does the work again.
+Call: TypeAlias = Callable[[], object]
 
 
 @dataclass(slots=True, eq=False)

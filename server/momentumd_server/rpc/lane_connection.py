@@ -26,6 +26,7 @@ from momentumd_server.rpc.carriers import stalled
 from momentumd_server.rpc.residency import Residency
 from momentumd_server.rpc.spinning import Spinner
 from momentumd_server.runtime.runtime import Runtime
+from momentumd_server.runtime.spare_plans import SparePlans
 from momentumd_server.waiting import uninterrupted
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class LaneConnection:
         self.region: Array | None = None
         self._socket = connected
         self._runtime = runtime
+        self._plans = SparePlans(runtime.store, runtime.limits.request_bytes) if transport == "shm" else None
         self._spinner = spinner
         self._residency = residency
         self._spinning = False
@@ -74,7 +76,7 @@ class LaneConnection:
                 while True:
                     access.check_request(request := await self._next_request())
                     self._alone = self._spinner.note_request(self._poll)
-                    touched_bytes = await self._runtime.execute(request, self)
+                    touched_bytes = await self._runtime.execute(request, self, self._plans)
                     if touched_bytes > _READ_AHEAD_BYTES and self.region is not None:
                         self._residency.note(self, self.region, touched_bytes)
             except Error as error:
@@ -89,7 +91,7 @@ class LaneConnection:
         finally:
             self._unwatch()
             self._socket.close()
-            self.region = None
+            self.region = self._plans = None
             self._residency.end(self)
             if self._thread:
                 self._thread.shutdown(wait=False)

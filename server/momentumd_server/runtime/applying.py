@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from momentumd_protos.errors import DeadlineExceeded, FailedPrecondition, InvalidArgument, Unavailable
 from momentumd_protos.frames import CHANGING
@@ -18,6 +19,8 @@ from momentumd_server.runtime.store import Holding, Store, require_ready
 from momentumd_server.waiting import uninterrupted
 
 _CLIENT_ID_CHARS_MAX = 64
+
+Sender: TypeAlias = tuple[str, int, int, float]  # The fields of an UpdateId.
 
 
 class Applier:
@@ -35,14 +38,20 @@ class Applier:
                 await self._wait_for_lock(holding, plan.holdings[:at], timeout_s)
         keeper = self._store.keeper
         try:
-            repeat = self._is_repeat(request, plan)
-            work = contents.work_for(plan, repeat)
+            sender = _sender_of(request) if plan.changes else None
+            repeat = self._is_repeat(sender, plan)
+            work: Sequence[Work] = ()
+            if repeat or (calls := plan.calls) is None:
+                calls = self._host.quick_calls(work := contents.work_for(plan, repeat))
+                plan.calls = calls if plan.is_steady and not repeat else None
             unkept = False
             if plan.writes and not repeat:
                 unkept = keeper is not None and not keeper.record_if_quick(request, plan)
                 if not unkept:
-                    self._raise_versions(plan, self._note(request, plan))
-            if not unkept and self._host.run_if_quick(work):
+                    self._raise_versions(plan, self._note(sender, plan))
+            if not unkept and calls is not None:
+                for call in calls:
+                    call()
                 _unlock(plan.holdings)
                 return reply_to(plan)
         except BaseException:
@@ -53,11 +62,13 @@ class Applier:
             try:
                 if keeper and unkept:
                     await keeper.record(request, plan)
-                    stamp = self._note(request, plan)
+                    stamp = self._note(sender, plan)
                     await keeper.preserve(plan)
                     self._raise_versions(plan, stamp)
-                if not self._host.run_if_quick(work):
+                if calls is None:
                     await _run_on_backends(work, data.advance if data else None)
+                for call in calls or ():
+                    call()
                 return reply_to(plan)
             finally:
                 _unlock(plan.holdings)
@@ -84,21 +95,24 @@ class Applier:
         finally:
             self._counters.lock_waits.observe(time.monotonic() - started_s)
 
-    def _is_repeat(self, request: Request, plan: Plan) -> bool:
+    def _is_repeat(self, sender: Sender | None, plan: Plan) -> bool:
         """The last checks. A repeat has waited at the locks for any earlier try that was still running."""
         revisions = 0
         for holding in plan.holdings:
             revisions += holding.manifest.revision
             if holding.trouble:
                 holding.check_usable()
-        if plan.writes and plan.revisions != revisions:
-            raise Unavailable("the object was configured while the request waited", "RECONFIGURED")
+        if plan.revisions != revisions:
+            if plan.writes:
+                raise Unavailable("the object was configured while the request waited", "RECONFIGURED")
+            plan.calls = None  # They would read a block that has been replaced.
         if not plan.writes or self.replayed_s is not None:
             return False
-        if plan.changes and (client := (update := request.update).client):
+        if sender:
+            client, number, oldest_unfinished, age_s = sender
             if len(client) > _CLIENT_ID_CHARS_MAX:
                 raise InvalidArgument(f"a client's id may have {_CLIENT_ID_CHARS_MAX} characters", "BAD_REQUEST")
-            if self.retries.is_applied(client, update.number, update.oldest_unfinished, update.age_s, time.time()):
+            if self.retries.is_applied(client, number, oldest_unfinished, age_s, time.time()):
                 self._counters.repeats += 1
                 return True
         for step in plan.steps:
@@ -114,7 +128,7 @@ class Applier:
     def _is_closed_round(self, step: Step) -> bool:
         """Also refuses a gradient that the object's way of updating rules out."""
         op, holding, spec = step.op, step.holding, step.holding.manifest.spec
-        if op.closes_round:
+        if step.closes_round:
             if op.version > 2**62:
                 raise InvalidArgument("no object can have that version", "BAD_REQUEST")
             return holding.version >= op.version
@@ -127,12 +141,13 @@ class Applier:
             raise FailedPrecondition(f"the gradient for {holding.manifest} is {age} updates old, too many", "STALE")
         return False
 
-    def _note(self, request: Request, plan: Plan) -> int:
+    def _note(self, sender: Sender | None, plan: Plan) -> int:
         """In the same breath as the journal's record, so that a snapshot has both or neither. Gives the stamp."""
         if plan.changes:
             self.history.stamp += 1
-            if client := (update := request.update).client:
-                self.retries.note(client, update.number, update.oldest_unfinished, self.replayed_s or time.time())
+            if sender:
+                client, number, oldest_unfinished, _ = sender
+                self.retries.note(client, number, oldest_unfinished, self.replayed_s or time.time())
         return self.history.stamp
 
     def _raise_versions(self, plan: Plan, stamp: int) -> None:
@@ -141,13 +156,18 @@ class Applier:
                 step.holding.unsaved = True
             elif step.kind in CHANGING:
                 self._counters.updates[step.holding.manifest.spec.kind] += 1
-                if step.kind == UPDATE and (seen_version := step.op.seen_version):
-                    self._counters.staleness.observe(step.holding.version - seen_version)
-                step.holding.note_update(stamp, step.op.version if step.op.closes_round else 0)
+                if step.kind == UPDATE and step.seen_version:
+                    self._counters.staleness.observe(step.holding.version - step.seen_version)
+                step.holding.note_update(stamp, step.op.version if step.closes_round else 0)
                 if step.holding.manifest.spec.counts_steps and step.kind == UPDATE:
                     contents.count_steps(step)
                 if step.accum:
                     step.accum.note_update(stamp)
+
+
+def _sender_of(request: Request) -> Sender | None:
+    update = request.update
+    return (client, update.number, update.oldest_unfinished, update.age_s) if (client := update.client) else None
 
 
 def reply_to(plan: Plan) -> Reply:

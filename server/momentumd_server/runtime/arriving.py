@@ -5,7 +5,6 @@ from typing import Self
 
 from momentumd_protos.dtypes import Array
 from momentumd_server.devices.cpu import QUICK_BYTES_MAX, CpuBackend
-from momentumd_server.runtime.contents import must_be_finite
 from momentumd_server.runtime.plan import Plan
 
 
@@ -21,7 +20,7 @@ class EarlyCheck:
     @classmethod
     def of(cls, plan: Plan, host: CpuBackend) -> Self | None:
         step = plan.steps[0]
-        if plan.payload_bytes <= QUICK_BYTES_MAX or len(plan.steps) > 1 or step.op.by_rows or not must_be_finite(step):
+        if plan.payload_bytes <= QUICK_BYTES_MAX or len(plan.steps) > 1 or step.op.by_rows or not step.must_be_finite:
             return None
         return cls([access.data for access in step.writes if access.data.size], host)
 

@@ -36,6 +36,7 @@ async def _configure(store: Store, holding: Holding, revised: Manifest, op: Op) 
             await store.keeper.record(Request(ops=[op]), None)
             await store.keeper.preserve_all(holding)
         holding.manifest, holding.unsaved = revised, True
+        store.clear_caches()
         for index, (before, after) in enumerate(zip(old.spec.buckets, revised.spec.buckets, strict=True)):
             kernels = {each.rule.kernel if each.rule else None for each in (before, after)}
             resets = revised.slots_revision > old.revision or len(kernels) > 1

@@ -12,13 +12,7 @@ from momentumd_protos.layout import Kind, Manifest
 from momentumd_protos.v1.request_pb2 import Fill
 from momentumd_server.devices.cpu import CpuBackend
 from momentumd_server.devices.work import RawMomentum, Read, Update, Work, Write
-from momentumd_server.runtime.plan import RAW_MOMENTUM, STAGE, UPDATE, Access, Plan, Step
-
-_GRADIENTS = (UPDATE, STAGE)
-
-
-def must_be_finite(step: Step) -> bool:
-    return step.kind in _GRADIENTS and not (step.holding.manifest.spec.allow_nonfinite or step.op.closes_round)
+from momentumd_server.runtime.plan import RAW_MOMENTUM, UPDATE, Access, Plan, Step
 
 
 async def prepare(plan: Plan, host: CpuBackend, known_finite: bool) -> None:
@@ -33,7 +27,7 @@ async def prepare(plan: Plan, host: CpuBackend, known_finite: bool) -> None:
                 _check_ids(access, manifest)
             if plan.draws:
                 await _draw(step, access, host)
-            elif not known_finite and must_be_finite(step) and not await host.all_finite(access.data):
+            elif not known_finite and step.must_be_finite and not await host.all_finite(access.data):
                 raise InvalidArgument(
                     f"the gradient for {_first_bad_tensor(access, manifest)} holds NaN or infinity; "
                     "nothing was applied",

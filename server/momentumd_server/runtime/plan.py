@@ -15,6 +15,7 @@ from momentumd_protos.regions import aligned
 from momentumd_protos.rules import checked_rate
 from momentumd_protos.sizes import format_size
 from momentumd_protos.v1.request_pb2 import Op, Request, Span
+from momentumd_server.devices.work import Call
 from momentumd_server.devices.xla import ROW_BYTES_MAX
 from momentumd_server.runtime.store import Holding, Store, StoredShard
 
@@ -48,15 +49,24 @@ class Step:
     holding: Holding
     writes: list[Access]
     reads: list[Access]
+    # Copies of the op's fields, which are slow to read.
+    seen_version: int
+    seen_stamp: int
+    closes_round: bool
+    newer_than: int | None
+    must_be_finite: bool = False
     fused: bool = False  # The reads are the very spans of a dense update, which can write them in its own pass.
     accum: Holding | None = None
 
 
 class Plan:
     __slots__ = (
+        "calls",
         "changes",
         "draws",
         "holdings",
+        "is_reusable",
+        "is_steady",
         "payload",
         "payload_bytes",
         "reply_bytes",
@@ -75,6 +85,9 @@ class Plan:
         self.writes = False  # It does that, or loads initial values.
         self.payload: Sequence[memoryview] = ()  # Its parts in order, if it is in the daemon's own memory.
         self.draws = False  # It has random values made for it, and no payload.
+        self.is_reusable = False  # It is worth keeping for a request like this one.
+        self.is_steady = False  # It is bound to shared memory, and would make the same kernel calls every time.
+        self.calls: list[Call] | None = None  # Those, once they are known.
         for op in request.ops:
             if self.steps and self.steps[0].kind == STAGE:
                 raise InvalidArgument("a STAGE op comes alone", "BAD_REQUEST")
@@ -108,6 +121,10 @@ class Plan:
             holding,
             _accesses(holding, writes, by_rows, kind == LOAD or op.closes_round),
             _accesses(holding, reads, by_rows),
+            op.seen_version,
+            op.seen_stamp,
+            op.closes_round,
+            op.newer_than if kind == READ and op.HasField("newer_than") else None,
         )
         if len(step.writes) > 1:
             _require_apart(step.writes)
@@ -154,6 +171,7 @@ class Plan:
 
     def bind_staged(self, memory: Array) -> None:
         """Lays the request out in the daemon's own memory."""
+        self.is_steady, self.calls = False, None
         parts = []
         for step in self.steps:
             for accesses in (step.writes, step.reads):
@@ -183,14 +201,20 @@ class Plan:
 
     def bind_shared(self, region: Array) -> None:
         """Uses the client's memory where it lies. The client can still write there, so row numbers are copied."""
+        is_steady = True
         for step in self.steps:
+            holding = step.holding
+            if holding.accelerators or holding.manifest.spec.counts_steps:  # Its block or its numbers change.
+                is_steady = False
             for access in step.writes + step.reads:
                 access.data = _shared(region, access.span.at, access.nbytes, access.dtype)
                 if access.rows is not None:
                     access.ids = _shared(region, access.span.ids_at, 8 * access.rows, dtypes.INT64).copy()
+                    is_steady = False
+        self.is_steady = is_steady
 
     def unbind(self) -> None:
-        self.payload = ()
+        self.payload, self.is_steady, self.calls = (), False, None
         for step in self.steps:
             for access in step.writes + step.reads:
                 access.data, access.ids = _NOT_BOUND, None
@@ -250,6 +274,7 @@ def _require_apart(writes: list[Access]) -> None:
 
 
 def _check_update(step: Step) -> None:
+    step.must_be_finite = not (step.holding.manifest.spec.allow_nonfinite or step.closes_round)
     if step.op.HasField("lr"):
         checked_rate(step.op.lr, "lr")
     for rate in step.op.rates:

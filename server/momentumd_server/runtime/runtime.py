@@ -70,9 +70,10 @@ class Runtime:
         while self.running:
             await self._idle.wait()
 
-    async def execute(self, request: Request, carrier: Carrier) -> int:
+    async def execute(self, request: Request, carrier: Carrier, plans: SparePlans | None = None) -> int:
         """Ends by `carrier.finish`, or raises. It may be cancelled at any time: an update is whole or absent.
 
+        A caller whose shared memory is always the same gives `plans` of its own.
         Returns how much memory the request touched.
         """
         touched_bytes = 0
@@ -90,12 +91,14 @@ class Runtime:
                     raise InvalidArgument("an op of that kind comes alone, and with no payload", "BAD_REQUEST")
                 await carrier.finish([], await self._on_whole_object(ops[0], timeout_s))
             else:
-                plan = self._plans.plan_for(request)
+                plan = (plans or self._plans).plan_for(request)
                 await self._run(request, plan, carrier, timeout_s)
                 counts.received_bytes += plan.payload_bytes
                 counts.sent_bytes += plan.reply_bytes
                 touched_bytes = plan.staging_bytes
-                self._plans.give_back(plan)
+                if not (plans and plan.is_steady):
+                    plan.unbind()
+                (plans or self._plans).give_back(plan)
         except BaseException as error:
             counts.outcomes[error.code_name if isinstance(error, Error) else "CANCELLED"] += 1
             if self.store.keeper and isinstance(error, DataLoss) and error.reason == "DEVICE_LOST":
@@ -149,13 +152,13 @@ class Runtime:
         if plan.reply_bytes > carrier.reply_bytes_max:
             raise ResourceExhausted(f"a reply of {plan.reply_bytes} bytes needs ExecuteStream", "TOO_LARGE")
         for step in plan.steps:
-            self._check_seen(step.holding, step.op.seen_version, step.op.seen_stamp)
+            self._check_seen(step.holding, step.seen_version, step.seen_stamp)
             if step.holding.is_tensorflows or (step.accum and step.accum.is_tensorflows):
                 self._check_owner(step, carrier)
             if step.accum:
                 self._check_seen(step.accum, step.op.raw.accum_seen_version, step.op.raw.accum_seen_stamp)
-            if step.kind == READ and step.op.HasField("newer_than"):
-                await self._await_version(step, timeout_s)
+            if step.newer_than is not None:
+                await self._await_version(step.holding, step.newer_than, timeout_s)
         keeper, region = self.store.keeper if plan.writes else None, carrier.region
         if keeper and keeper.is_behind:
             await keeper.catch_up(timeout_s)
@@ -173,7 +176,8 @@ class Runtime:
                 await carrier.receive(plan.payload, early.advance if early else None)
                 data = ReplyData(carrier, plan) if plan.reply_bytes else None
             elif memory is None:
-                plan.bind_shared(region)
+                if not plan.is_steady:
+                    plan.bind_shared(region)
             elif not plan.draws:
                 await self._host.copy(plan.copies_from(region))
             await contents.prepare(plan, self._host, early is not None and early.passed)
@@ -208,11 +212,10 @@ class Runtime:
         if step.kind != READ and carrier.transport != TENSORFLOW and self.applier.replayed_s is None:
             raise FailedPrecondition("only TensorFlow can change a variable that it made", "TENSORFLOW_VARIABLE")
 
-    async def _await_version(self, step: Step, timeout_s: float) -> None:
-        holding = step.holding
+    async def _await_version(self, holding: Holding, newer_than: int, timeout_s: float) -> None:
         try:
             async with asyncio.timeout(timeout_s):
-                while holding.version <= step.op.newer_than:
+                while holding.version <= newer_than:
                     await holding.changed.wait()
                     holding.check_usable()
                     self.refuse_if_draining()

@@ -1,45 +1,47 @@
 """Plans that have been used, kept for the next request that is the same but for what its sender has seen.
 
-Training repeats a few requests for days, and checking one takes a third of its time.
+Training repeats a few requests for days, and working out what one means takes half of its time.
 """
 
 from momentumd_protos.v1.request_pb2 import Request
 from momentumd_server.runtime.plan import LOAD, STAGE, Plan
 from momentumd_server.runtime.store import Store
 
-_PLANS_MAX = 4096
-_SPANS_MAX = 16  # With more, the spans would take much memory, and the work would dwarf the check.
+_PLANS_MAX = 1024
+_REQUEST_BYTES_MAX = 512  # A longer one would take much memory, and its work would dwarf the check.
 
 
 class SparePlans:
+    """A plan that is given back still bound to shared memory is used as it is, so only one region may be met."""
+
     def __init__(self, store: Store, bytes_max: int) -> None:
         self._store = store
         self._bytes_max = bytes_max
         self._plans: dict[tuple[str, int], Plan] = {}  # By object and kind of op. None is in use.
-        store.on_end = self._plans.clear  # Or they would keep the object's memory.
+        store.caches.add(self)
+
+    def clear(self) -> None:
+        self._plans.clear()
 
     def plan_for(self, request: Request) -> Plan:
         if len(ops := request.ops) == 1 and (plan := self._plans.pop(((op := ops[0]).object_id, op.kind), None)):
             step = plan.steps[0]
             known = step.op
-            known.seen_version, known.seen_stamp = op.seen_version, op.seen_stamp
+            step.seen_version = known.seen_version = op.seen_version
+            step.seen_stamp = known.seen_stamp = op.seen_stamp
             revisions = step.holding.manifest.revision
             if known == op and plan.payload_bytes == request.payload_bytes and plan.revisions == revisions:
                 return plan
-        return Plan(request, self._store, self._bytes_max)
+        plan = Plan(request, self._store, self._bytes_max)
+        plan.is_reusable = len(ops) == 1 and ops[0].kind not in (LOAD, STAGE) and request.ByteSize() <= _REQUEST_BYTES_MAX
+        return plan
 
     def give_back(self, plan: Plan) -> None:
         """Call it when the request has succeeded, and nothing uses the plan any more."""
         step = plan.steps[0]
-        if (
-            len(plan.steps) > 1
-            or step.kind in (LOAD, STAGE)
-            or step.holding.trouble
-            or (step.accum and step.accum.trouble)
-        ):
-            return
-        if len(step.writes) + len(step.reads) <= _SPANS_MAX:
+        manifest = step.holding.manifest
+        is_outdated = step.holding.trouble or (step.accum and step.accum.trouble) or plan.revisions != manifest.revision
+        if plan.is_reusable and not is_outdated:
             if len(self._plans) >= _PLANS_MAX:
                 self._plans.clear()
-            plan.unbind()
-            self._plans[step.holding.manifest.id, step.kind] = plan
+            self._plans[manifest.id, step.kind] = plan

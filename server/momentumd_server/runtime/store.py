@@ -1,8 +1,10 @@
 """The objects that have shards on this task."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
+from weakref import WeakSet
 
 from momentumd_protos.dtypes import DType
 from momentumd_protos.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
@@ -30,6 +32,12 @@ class StoredShard:
     rule: Rule | None
     rows: int  # Zero if it cannot be addressed by rows.
     dtype: DType  # As clients see it.
+
+
+class Cache(Protocol):
+    """Something that refers to blocks, and would keep their memory after they have been freed or replaced."""
+
+    def clear(self) -> None: ...
 
 
 class Holding:
@@ -76,7 +84,7 @@ class Store:
         self.task = task
         self.inventory = inventory
         self.keeper: Keeper | None = None  # Set once recovery is over, if there is a state directory.
-        self.on_end: Callable[[], None] = lambda: None  # Called when an object is freed.
+        self.caches: WeakSet[Cache] = WeakSet()
         self._names_max = names_max
         self.holdings: dict[str, Holding] = {}  # By id.
         self._by_name: dict[tuple[str, str], Holding] = {}  # The newest of each registrar's name.
@@ -160,8 +168,12 @@ class Store:
         for shard in holding.shards.values():
             self.release(shard)
         holding.shards = {}
-        self.on_end()
+        self.clear_caches()
         holding.changed.wake()
+
+    def clear_caches(self) -> None:
+        for cache in self.caches:
+            cache.clear()
 
     def release(self, shard: StoredShard) -> None:
         parked = shard.device.accelerator and shard.block.backend is self.inventory.host

@@ -27,7 +27,7 @@ def block_of(values, width=1):
 def test_every_half_widens_exactly(half):
     every = np.arange(2**16, dtype=np.uint16).view(half)
     block = block_of(np.zeros(every.size, FLOAT32))
-    cpu_calls.perform(Write(block, 0, None, every))
+    cpu_calls.call_for(Write(block, 0, None, every))()
     np.testing.assert_array_equal(block.memory.planes[0], every.astype(FLOAT32))
 
 
@@ -36,7 +36,7 @@ def test_narrowing_rounds_as_numpy_does(half):
     tops = np.arange(2**20, dtype=np.uint32) << 12  # Every tie of either type, and the numbers on both sides of it.
     values = np.concatenate([tops, tops + 1, tops - 1]).view(FLOAT32)
     out = np.empty(values.size, half)
-    cpu_calls.perform(Read(block_of(values), 0, None, out))
+    cpu_calls.call_for(Read(block_of(values), 0, None, out))()
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(out.astype(FLOAT32), values.astype(half).astype(FLOAT32))
 
@@ -48,7 +48,7 @@ def test_a_dense_update_changes_its_span_only_however_it_is_split(start, count, 
     block, expected = block_of(values), values.copy()
     expected[start : start + count] -= 0.1 * (1.9 if nesterov else 1) * grad
     for piece in split(Update(block, start, None, grad, Momentum(0.1, nesterov=nesterov), 0.1, out=grad), piece_bytes):
-        cpu_calls.perform(piece)
+        cpu_calls.call_for(piece)()
     np.testing.assert_allclose(block.memory.planes[0], expected, atol=1e-6)
     np.testing.assert_array_equal(grad, block.memory.planes[0][start : start + count])
 
@@ -57,7 +57,7 @@ def test_a_decaying_slot_reaches_zero():
     block, zero = block_of(np.ones(1, FLOAT32)), np.zeros(1, FLOAT32)
     block.memory.planes[1][:] = 1e-36
     for _ in range(100):
-        cpu_calls.perform(Update(block, 0, None, zero, Momentum(0.1), 0.1))
+        cpu_calls.call_for(Update(block, 0, None, zero, Momentum(0.1), 0.1))()
     assert block.memory.planes[1][0] == 0
 
 
