@@ -1,6 +1,8 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 PYTEST_FLAGS ?=
+# Tests wait for daemons about a third of the time, so three at once keep two cores busy. 0 runs them in one process.
+TEST_WORKERS ?= 3
 BENCH_FLAGS ?= --write-docs
 EXAMPLE_FLAGS ?=
 SEED ?= 1
@@ -12,6 +14,7 @@ PEERS := .venv-peers/bin
 PROTOC := .venv-protoc/bin
 HARDWARE := .venv-$(ACCELERATOR)/bin
 TOOLS := .venv-tools
+PYTEST := pytest --numprocesses $(TEST_WORKERS) --dist loadfile
 RESILIENCE_TESTS := tests/durability tests/faults tests/fuzz tests/limits tests/pairs tests/security
 LME4 := build/lme4
 DEV_EXTRAS := xla,examples,test,lint
@@ -38,10 +41,10 @@ example-recommender: $(if $(filter --csv% --lme4%,$(EXAMPLE_FLAGS)),,$(LME4)/ins
 	$(PEERS)/python -m examples.recommender $(EXAMPLE_FLAGS)
 
 test: .venv/installed ## Run the quick tests, which need no framework.
-	$(DEV)/pytest $(addprefix --ignore ,tests/integration $(RESILIENCE_TESTS)) $(PYTEST_FLAGS)
+	$(DEV)/$(PYTEST) $(addprefix --ignore ,tests/integration $(RESILIENCE_TESTS)) $(PYTEST_FLAGS)
 
 test-resilience: .venv/installed ## Run the tests of crashes, credentials, limits and bad input.
-	$(DEV)/pytest $(RESILIENCE_TESTS) $(PYTEST_FLAGS)
+	$(DEV)/$(PYTEST) $(RESILIENCE_TESTS) $(PYTEST_FLAGS)
 
 test-long: .venv/installed ## Run the long forms of those: 200 kills, ten-minute fuzzers, overload and a soak.
 	$(DEV)/python -m tests.faults --kills 200 --dropped-replies 1000 --seed $(SEED)
@@ -51,7 +54,7 @@ test-long: .venv/installed ## Run the long forms of those: 200 kills, ten-minute
 
 test-integration: .venv-peers/installed .venv-flower/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
 	sh scripts/install_debian.sh
-	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(PEERS)/pytest tests/integration $(PYTEST_FLAGS)
+	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(PEERS)/$(PYTEST) tests/integration $(PYTEST_FLAGS)
 
 test-hardware: .venv-$(ACCELERATOR)/installed ## Run the tests and the benchmark that need a real GPU or TPU.
 	$(HARDWARE)/pytest tests/hardware $(PYTEST_FLAGS)

@@ -4,13 +4,13 @@ import re
 import sys
 from pathlib import Path
 
-from references import api, commands, limits, tensorflow
+from references import adapters, api, commands, limits, tensorflow
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 # In the order of each page's markers.
 PARTS = {
-    "api.md": [api.names],
+    "api.md": [api.names, adapters.names],
     "commands.md": [commands.commands, commands.serve_flags, commands.client_flags],
     "limits.md": [limits.fixed, limits.for_tensorflow],
     "tensorflow.md": [tensorflow.ops],

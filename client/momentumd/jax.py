@@ -1,6 +1,5 @@
 """momentumd for JAX: pytrees in and out. Call it between jitted functions, not inside them."""
 
-import warnings
 from typing import Any, TypeAlias
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import momentumd as md
+from momentumd._adapting import change_as_gradient, step_or_rejoin
 from momentumd_protos.dtypes import Array
 
 __all__ = ["Parameters", "gather", "push"]
@@ -41,14 +41,7 @@ class Parameters:
         `local` holds values that this trainer has moved by itself; their gradient is `last received − local`.
         Both trees may be partial, and a leaf that is in neither is not updated.
         """
-        try:
-            return self._as_tree(self.group.step(self._gradients(grads, local), **options))
-        except md.FailedPrecondition as error:
-            if error.reason != "ALREADY_IN_ROUND":  # This trainer was counted before it restarted.
-                raise
-            warnings.warn(str(error), md.LateGradientWarning, stacklevel=2)
-            assert self.group.rounds
-            return self.pull(newer_than=self.group.version, timeout_s=self.group.rounds.timeout_s)
+        return self._as_tree(step_or_rejoin(self.group, self._gradients(grads, local), **options))
 
     def push(self, grads: PyTree = None, *, local: PyTree = None, **options: Any) -> None:
         """The first half of `step`. Options, such as `trainer_id` and `wait`, go to `group.push`."""
@@ -72,8 +65,7 @@ class Parameters:
                 raise md.InvalidArgument(
                     f"{path!r} has shape {value.shape} in `local`; expected {received.shape}", "SHAPE_MISMATCH"
                 )
-            # A mask may hold infinities, whose difference is NaN.
-            gradients[path] = np.subtract(received, value, out=np.zeros_like(received), where=received != value)
+            gradients[path] = change_as_gradient(received, value)
         return gradients
 
     def _as_tree(self, values: md.Values) -> PyTree:

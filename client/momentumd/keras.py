@@ -5,7 +5,6 @@ The exchange is in a callback, between batches, so that the train step can still
 
 import glob
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +12,11 @@ import keras
 import numpy as np
 
 import momentumd as md
+from momentumd._adapting import OUTER_RULE, change_as_gradient, checked_inner_steps, step_or_rejoin
 from momentumd_protos.dtypes import Array
 from momentumd_protos.rules import Rule
 
 __all__ = ["ClusterStep", "DiLoCo", "GradientRecorder"]
-
-OUTER_RULE = md.Momentum(lr=0.7, momentum=0.9, nesterov=True)
 
 
 class GradientRecorder(keras.optimizers.Optimizer):
@@ -92,20 +90,10 @@ class _Replica(keras.callbacks.Callback):
         return self._variables
 
     def _change_in(self, name: str) -> Array:
-        received, local = self._received[name], _as_float(self._variables[name])
-        # A mask may hold infinities, whose difference is NaN.
-        change: Array = np.subtract(received, local, out=np.zeros_like(received), where=received != local)
-        return change
+        return change_as_gradient(self._received[name], _as_float(self._variables[name]))
 
     def _step(self, gradients: Mapping[str, Array], rates: dict[str, float] | None) -> None:
-        try:
-            self._load(self.group.step(gradients, lr=rates, weight=self.weight))
-        except md.FailedPrecondition as error:
-            if error.reason != "ALREADY_IN_ROUND":  # This trainer was counted before it restarted.
-                raise
-            warnings.warn(str(error), md.LateGradientWarning, stacklevel=2)
-            assert self.group.rounds
-            self._load(self.group.pull(newer_than=self.group.version, timeout_s=self.group.rounds.timeout_s))
+        self._load(step_or_rejoin(self.group, gradients, lr=rates, weight=self.weight))
 
     def _load(self, values: md.Values) -> None:
         self._received = values
@@ -197,10 +185,8 @@ class DiLoCo(_Replica):
         weight: float = 1.0,
         **options: Any,
     ) -> None:
-        if not isinstance(inner_steps, int) or inner_steps < 1:
-            raise md.InvalidArgument(f"inner_steps must be 1 or more, not {inner_steps!r}", "BAD_SPEC")
         super().__init__(client, name, rules, weight, rule=rule, rounds=rounds, **options)
-        self.inner_steps = inner_steps
+        self.inner_steps = checked_inner_steps(inner_steps)
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)

@@ -85,3 +85,8 @@ _BY_CODE_NAME = {each.code_name: each for each in Error.__subclasses__()}
 def error_for(code_name: str, message: str, reason: str = "") -> Error:
     """The error for a gRPC status. A code that has no class of its own gives the base class."""
     return _BY_CODE_NAME.get(code_name, Error)(message, reason or code_name)
+
+
+def reworded(error: Error, prefix: str = "", suffix: str = "") -> Error:
+    """A new error. One that is kept must not be raised itself, or it would gather every raiser's frames."""
+    return type(error)(f"{prefix}{error}{suffix}", error.reason)

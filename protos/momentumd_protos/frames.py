@@ -3,6 +3,7 @@
 import socket
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
@@ -37,6 +38,16 @@ def varint(number: int) -> bytes:
     return bytes([*out, number])
 
 
+def read_varint(data: Bytes, at: int) -> tuple[int, int]:
+    """Gives the number and where it ends, or raises ValueError."""
+    number = 0
+    for index, byte in enumerate(data[at : at + 10]):
+        number |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return number, at + index + 1
+    raise ValueError("a number is cut off")
+
+
 def encode_frame(data: Sequence[Bytes], rest: bytes = b"") -> bytes:
     """A Frame of `data` and the already serialised `rest`. It copies once, where protobuf would three times."""
     size = sum(map(len, data))
@@ -50,13 +61,10 @@ def decode_frame(message: bytes) -> tuple[Frame, Bytes]:
     data: Bytes = b""
     rest: Bytes = message
     if message and message[0] == _DATA_TAG:
-        size = 0
-        for at, byte in enumerate(message[1:6]):
-            size |= (byte & 0x7F) << 7 * at
-            if byte < 0x80:
-                if at + 2 + size <= len(message):
-                    data, rest = memoryview(message)[at + 2 : at + 2 + size], message[at + 2 + size :]
-                break
+        with suppress(ValueError):  # Protobuf will refuse it.
+            size, at = read_varint(message, 1)
+            if at + size <= len(message):
+                data, rest = memoryview(message)[at : at + size], message[at + size :]
     try:
         frame = Frame.FromString(bytes(rest))
     except DecodeError:

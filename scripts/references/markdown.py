@@ -10,5 +10,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def summary(documented: object) -> str:
-    """The first paragraph of its docstring."""
-    return " ".join(inspect.cleandoc(documented.__doc__ or "").split("\n\n")[0].split())
+    return first_paragraph(documented.__doc__ or "")
+
+
+def first_paragraph(docstring: str) -> str:
+    return " ".join(inspect.cleandoc(docstring).split("\n\n")[0].split())

@@ -55,3 +55,37 @@ def test_a_deleted_object_gives_its_memory_back_to_the_system():
         before_bytes = daemon.memory_info().rss
         client.delete("rows")
         wait_until(lambda: daemon.memory_info().rss < before_bytes - 128 * MIB)
+
+
+def test_clients_that_repeat_one_call_each_get_their_own_gradient_applied(cluster, connect, transport, name):
+    first, second = (
+        connect(cluster.target, transport=transport).parameters(name, {"w": np.zeros(2, "f")}, rule=PLAIN, device=PS_0)
+        for _ in range(2)
+    )
+    expected = 0
+    for size in range(1, 6):
+        for group, gradient in ((first, size), (second, 100 * size)):
+            expected -= gradient
+            assert group.step({"w": np.full(2, gradient, "f")})["w"].tolist() == [expected] * 2
+    with refused(md.InvalidArgument, "NOT_FINITE"):
+        first.step({"w": np.full(2, np.inf, "f")})
+    assert second.pull()["w"].tolist() == [expected] * 2
+
+
+def test_repeated_calls_follow_an_object_that_another_client_gives_new_slots(cluster, connect, client, name):
+    one = {"w": np.ones(2, "f")}
+    group = client.parameters(name, {"w": np.zeros(2, "f")}, rule=md.Momentum(lr=1.0, momentum=1.0), device=PS_0)
+    other = connect(cluster.target).parameters(name)
+    for expected in (-1, -3, -6):
+        group.push(one)
+        assert group.pull()["w"].tolist() == [expected] * 2
+    other.configure(reset_slots=True)
+    for expected in (-7, -9, -12):
+        group.push(one)
+        assert group.pull()["w"].tolist() == other.pull()["w"].tolist() == [expected] * 2
+
+
+def test_repeated_adam_steps_count_on(client, name):
+    group = client.parameters(name, {"w": np.zeros(2, "f")}, rule=md.Adam(lr=1.0), device=PS_0)
+    for steps in range(1, 6):  # Corrected for its bias, a constant gradient moves by lr.
+        np.testing.assert_allclose(group.step({"w": np.ones(2, "f")})["w"], -steps, rtol=1e-4)

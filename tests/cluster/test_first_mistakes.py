@@ -6,7 +6,7 @@ import pytest
 
 import momentumd as md
 from tests.support import refused
-from tests.support.daemons import MOMENTUMD, assert_bad_configuration, cli, cli_json, fetch, port_of
+from tests.support.daemons import MOMENTUMD, assert_bad_configuration, cli, cli_json, fetch, port_of, run
 
 
 def test_client_that_finds_no_daemon_says_how_to_start_one(daemons):
@@ -28,6 +28,20 @@ def test_cluster_given_as_the_target_points_to_its_attribute(cluster):
 def test_emulate_written_as_the_flag_is_shown_the_dict():
     with refused(md.InvalidArgument, match="such as {'gpu': 1}"):
         md.LocalCluster(emulate="gpu=1")
+
+
+def test_size_without_its_unit_is_not_taken_for_a_few_bytes():
+    assert_bad_configuration(cli("check", "--memory-limit", 8), "--memory-limit", "8GiB")
+
+
+def test_up_shows_how_to_write_its_jobs():
+    assert_bad_configuration(cli("up", "--jobs", 2), "--jobs", "ps=2")
+
+
+def test_certs_prints_lines_that_a_shell_reads_back(tmp_path):
+    folder = tmp_path / "my $keys"
+    export = cli("certs", "--out", folder).stdout.splitlines()[1].removeprefix("clients: ")
+    assert run("sh", "-c", f'{export}; cat "$MOMENTUMD_TOKEN_FILE"').stdout == (folder / "token").read_text()
 
 
 def test_listening_everywhere_names_both_ways_on():

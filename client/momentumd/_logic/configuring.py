@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.handle import Handle
@@ -12,6 +12,14 @@ from momentumd_protos.rounds import Rounds
 from momentumd_protos.rules import Rule, checked_rule
 from momentumd_protos.v1.master_pb2 import SettleRequest
 from momentumd_protos.v1.worker_pb2 import Claim
+
+T = TypeVar("T")
+
+
+def _changed(old: T | None, given: T | Literal[False] | None) -> T | None:
+    if given is None:
+        return old
+    return None if given is False else given
 
 
 async def configure(
@@ -36,12 +44,8 @@ async def configure(
         buckets=tuple(
             replace(each, rule=checked_rule(by_pattern.get(each.pattern, each.rule))) for each in spec.buckets
         ),
-        rounds=spec.rounds if rounds is None else rounds or None,
-        max_staleness=spec.max_staleness
-        if max_staleness is None
-        else None
-        if max_staleness is False
-        else max_staleness,
+        rounds=_changed(spec.rounds, rounds),
+        max_staleness=_changed(spec.max_staleness, max_staleness),
     )
     if spec != old.spec or reset_slots:
         revision = old.revision + 1

@@ -54,7 +54,7 @@ class _Ended(grpc.RpcError):
 
 class ThreadlessDuplex:
     def __init__(self, channel: Any, path: str, metadata: Metadata) -> None:
-        from grpc._cython import cygrpc  # type: ignore[import-not-found]
+        from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
         self._sending, self._receiving = cygrpc.SendMessageOperation, cygrpc.ReceiveMessageOperation
         self._cancelled = cygrpc.StatusCode.cancelled
@@ -109,7 +109,8 @@ class ThreadedDuplex:
     def __init__(self, channel: grpc.Channel, path: str, metadata: Metadata) -> None:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._taken: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._call: Any = channel.stream_stream(path)(iter(self._take, None), metadata=tuple(metadata))
+        stub: Any = channel.stream_stream(path)
+        self._call = stub(iter(self._take, None), metadata=tuple(metadata))
         self._call.add_done_callback(lambda _: self._taken.put(False))
 
     def _take(self) -> bytes | None:

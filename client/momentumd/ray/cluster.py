@@ -101,6 +101,7 @@ class RayCluster:
         return self.access.connect(**options)
 
     def status(self, job: str = "ps", index: int = 0) -> DaemonStatus:
+        """How a daemon stands, as its actor sees it."""
         try:
             status: DaemonStatus = ray.get(self._actor(job, index).status.remote(), timeout=_STATUS_TIMEOUT_S)
         except RayError as error:

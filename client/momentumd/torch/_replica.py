@@ -1,15 +1,14 @@
 """One trainer's copy of a parameter group, held in a module's own tensors."""
 
 import glob
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 import momentumd as md
+from momentumd._adapting import step_or_rejoin
 from momentumd.torch._arrays import to_array, to_tensor
-from momentumd_protos.dtypes import Array
 from momentumd_protos.rules import Rule
 
 
@@ -107,24 +106,13 @@ class Replica:
         staged = self._staging.grads
         gradients = staged if len(names) == len(staged) else {name: staged[name] for name in names}
         try:
-            self._step_or_wait(gradients, options)
+            step_or_rejoin(self.group, gradients, out=self._staging.values, **options)
         except md.InvalidArgument:  # Refused before any value came back.
             raise
         except BaseException:
             self._received_is_whole = False
             raise
         self._load()
-
-    def _step_or_wait(self, gradients: Mapping[str, Array], options: Mapping[str, Any]) -> None:
-        try:
-            self.group.step(gradients, out=self._staging.values, **options)
-        except md.FailedPrecondition as error:
-            if error.reason != "ALREADY_IN_ROUND":  # This trainer was counted before it restarted.
-                raise
-            warnings.warn(str(error), md.LateGradientWarning, stacklevel=2)
-            assert self.group.rounds
-            timeout_s = self.group.rounds.timeout_s
-            self.group.pull(out=self._staging.values, newer_than=self.group.version, timeout_s=timeout_s)
 
     @torch.no_grad()
     def _load(self) -> None:

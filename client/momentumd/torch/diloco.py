@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 import momentumd as md
+from momentumd._adapting import OUTER_RULE, checked_inner_steps
 from momentumd.torch._replica import Replica, names_in
 from momentumd_protos.rules import Rule
-
-OUTER_RULE = md.Momentum(lr=0.7, momentum=0.9, nesterov=True)
 
 
 class DiLoCo:
@@ -33,10 +32,8 @@ class DiLoCo:
         rules: Mapping[str, Rule] | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(inner_steps, int) or inner_steps < 1:
-            raise md.InvalidArgument(f"inner_steps must be 1 or more, not {inner_steps!r}", "BAD_SPEC")
         self.inner = inner
-        self.inner_steps = inner_steps
+        self.inner_steps = checked_inner_steps(inner_steps)
         self.steps_since_sync = 0
         trained = [each for group in inner.param_groups for each in group["params"] if each.requires_grad]
         names = names_in(model, trained)

@@ -89,14 +89,14 @@ def _distinct(ids: torch.Tensor) -> tuple[Array, torch.Tensor]:
 
 
 class Embedding(TableModule):
-    """`torch.nn.Embedding` over a table. See `TableModule` for its arguments."""
+    """`torch.nn.Embedding` over the table `name`. Other options go to `client.table`."""
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return embed([(self, ids)])[0]
 
 
 class EmbeddingBag(TableModule):
-    """`torch.nn.EmbeddingBag` over a table. See `TableModule` for its other arguments."""
+    """`torch.nn.EmbeddingBag` over a table. Its other arguments are those of `Embedding`."""
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ import datetime
 import ipaddress
 import os
 import secrets
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -39,10 +40,10 @@ def certs(
         fail(f"cannot write to {out}: {error.strerror}", 2)
     except Error as error:
         fail(error, 2)
-    certificate = f"--tls-cert {out}/daemon.pem --tls-key {out}/daemon.key"
-    print(f"daemons: --tls-ca {out}/ca.pem {certificate} --token-file {out}/token")
-    print(f"clients: export MOMENTUMD_TLS_CA={out}/ca.pem MOMENTUMD_TOKEN_FILE={out}/token")
-    print(f"Keep {out}/ca.key off the cluster: it is needed only to renew.")
+    at = shlex.quote(str(out))
+    print(f"daemons: --tls-ca {at}/ca.pem --tls-cert {at}/daemon.pem --tls-key {at}/daemon.key --token-file {at}/token")
+    print(f"clients: export MOMENTUMD_TLS_CA={at}/ca.pem MOMENTUMD_TOKEN_FILE={at}/token")
+    print(f"Keep {at}/ca.key off the cluster: it is needed only to renew.")
 
 
 def _checked_host(text: str) -> str:

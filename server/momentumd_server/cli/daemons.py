@@ -13,12 +13,14 @@ from typing import Annotated
 
 import typer
 
-from momentumd_protos.errors import Error, InvalidArgument
+from momentumd_protos.cluster import errors_at
+from momentumd_protos.errors import Error
 from momentumd_protos.sizes import format_size
 from momentumd_server.cli.flags import ServeFlags
 from momentumd_server.cli.options import Json, option, sharing
 from momentumd_server.cli.output import fail
 from momentumd_server.config import parse_emulate
+from momentumd_server.config.flag_values import parse_job_sizes
 from momentumd_server.devices.inventory import choose_platforms
 from momentumd_server.monitoring.logs import configure_logs, name_task_in_logs
 from momentumd_server.settings import Settings
@@ -124,7 +126,8 @@ def up(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     try:
-        counts, flags = _parse_jobs(jobs), list(context.args)
+        with errors_at("--jobs"):
+            counts, flags = parse_job_sizes(jobs), list(context.args)
         if state_dir and sum(counts.values()) == 1:  # Where `serve` would keep it.
             flags, state_dir = [*flags, "--state-dir", str(state_dir)], None
         cluster = LocalCluster(
@@ -146,11 +149,3 @@ def up(
             pass
         crashed = any(cluster.exit_code(*task) for task in tasks)
     sys.exit(1 if crashed else 0)
-
-
-def _parse_jobs(text: str) -> dict[str, int]:
-    pairs = [item.strip().partition("=") for item in text.split(",")]
-    jobs = {job.strip(): int(count) for job, _, count in pairs if count.strip().isdecimal()}
-    if len(jobs) < len(pairs):
-        raise InvalidArgument(f"--jobs: cannot read {text!r}; name each job once, as in ps=2,worker=1", "BAD_FLAG")
-    return jobs

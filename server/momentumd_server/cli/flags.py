@@ -20,6 +20,8 @@ from momentumd_server.monitoring.counters import LANES
 from momentumd_server.monitoring.logs import LogFormat
 from momentumd_server.settings import Settings
 
+_BARE_BYTES_LEAST = 10_000  # Nobody means a smaller number as bytes.
+
 
 def _size(flag: str, help_text: str, panel: str = "Limits") -> Any:
     return option(flag, help_text, panel, metavar="SIZE")
@@ -267,6 +269,8 @@ def _bytes(flag: str, text: str | None) -> int | None:
         size = parse_size(text)
         if not 0 < size < 2**60:
             raise InvalidArgument(f"{text} is out of range", "BAD_SIZE")
+        if size < _BARE_BYTES_LEAST and text.strip().isdigit():
+            raise InvalidArgument(f"{size} would be bytes; add a unit, as in {size}GiB or {size}MiB", "BAD_SIZE")
     return size
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from momentumd_protos.errors import Error, ResourceExhausted, Unavailable
+from momentumd_protos.errors import Error, ResourceExhausted, Unavailable, reworded
 from momentumd_protos.frames import Cursor
 from momentumd_protos.saved_files import sync_folder
 from momentumd_protos.v1.storage_pb2 import Record
@@ -123,7 +123,7 @@ class Journal:
 
     def _write(self, record: Record, payload: Sequence[memoryview]) -> int:
         if self._broken:
-            raise type(self._broken)(str(self._broken), self._broken.reason)
+            raise reworded(self._broken)
         head = encode_record(record.SerializeToString(), payload)
         cursor = Cursor([memoryview(head if self._end else FIRST_LINE + head), *payload])
         end = self._end

@@ -33,9 +33,8 @@ class Lanes:
         self._spinner = Spinner(runtime, spin_s)
         self._residency = Residency(runtime.limits.in_flight_bytes)
         self._offer = LaneOffer(spin_s=spin_s)
-        self._tickets: OrderedDict[bytes, tuple[float, access.Caller | None]] = (
-            OrderedDict()
-        )  # When each ends, and whose.
+        # When each ends, and whose it is.
+        self._tickets: OrderedDict[bytes, tuple[float, access.Caller | None]] = OrderedDict()
         self._accepting: list[asyncio.Task[None]] = []
         self._serving: set[asyncio.Task[None]] = set()
         self._connections: set[LaneConnection] = set()

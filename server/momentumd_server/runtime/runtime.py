@@ -141,7 +141,7 @@ class Runtime:
                 accelerators = [each.accelerator for each in devices.values() if each.accelerator]
                 if not self.store.keeper:
                     await self.accelerators.restart_if_crashed(accelerators)
-                for accelerator in accelerators:
+                for accelerator in accelerators:  # Before the store drops an object that this one replaces.
                     require_ready(accelerator, self.task, manifest)
             await self.store.create(manifest, devices, op)
         if self.store.keeper:

@@ -33,7 +33,9 @@ class SparePlans:
             if known == op and plan.payload_bytes == request.payload_bytes and plan.revisions == revisions:
                 return plan
         plan = Plan(request, self._store, self._bytes_max)
-        plan.is_reusable = len(ops) == 1 and ops[0].kind not in (LOAD, STAGE) and request.ByteSize() <= _REQUEST_BYTES_MAX
+        plan.is_reusable = (
+            len(ops) == 1 and ops[0].kind not in (LOAD, STAGE) and request.ByteSize() <= _REQUEST_BYTES_MAX
+        )
         return plan
 
     def give_back(self, plan: Plan) -> None:

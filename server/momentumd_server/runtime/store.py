@@ -7,7 +7,15 @@ from typing import Protocol
 from weakref import WeakSet
 
 from momentumd_protos.dtypes import DType
-from momentumd_protos.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
+from momentumd_protos.errors import (
+    DataLoss,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    reworded,
+)
 from momentumd_protos.layout import Kind, Manifest
 from momentumd_protos.rules import Rule
 from momentumd_protos.v1.request_pb2 import Op, Request
@@ -65,7 +73,7 @@ class Holding:
 
     def check_usable(self) -> None:
         if self.trouble:
-            raise type(self.trouble)(str(self.trouble), self.trouble.reason)
+            raise reworded(self.trouble)
 
 
 def require_ready(accelerator: Accelerator, task: str, what: object) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, Self
 
 from momentumd_protos.dtypes import Array
-from momentumd_protos.errors import Error
+from momentumd_protos.errors import Error, reworded
 from momentumd_protos.tensorflow import session_pb2 as pb
 from momentumd_protos.tensorflow.graph_pb2 import VersionDef
 from momentumd_server.rpc.fanout import outcomes_of
-from momentumd_server.tensorflow.errors import from_status, reworded
+from momentumd_server.tensorflow.errors import from_status
 from momentumd_server.tensorflow.framing import parse
 from momentumd_server.tensorflow.graphs.nodes import Node, to_graph_def
 from momentumd_server.tensorflow.graphs.placing import place

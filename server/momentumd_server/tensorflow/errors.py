@@ -52,8 +52,3 @@ def from_rpc(failure: Any, peer: str) -> Error:
 def number_of(error: Error) -> int:
     number: int = error.code.value[0]
     return number
-
-
-def reworded(error: Error, prefix: str = "", suffix: str = "") -> Error:
-    """Also gives each of several waiters an exception of its own."""
-    return type(error)(f"{prefix}{error}{suffix}", error.reason)

@@ -14,8 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from momentumd_protos.dtypes import Array
-from momentumd_protos.errors import Error, InvalidArgument
-from momentumd_server.tensorflow.errors import reworded
+from momentumd_protos.errors import Error, InvalidArgument, reworded
 from momentumd_server.tensorflow.frames import Frame, Iteration
 from momentumd_server.tensorflow.program import Instruction, Program, Role
 from momentumd_server.tensorflow.rendezvous import Rendezvous, Token

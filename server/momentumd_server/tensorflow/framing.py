@@ -6,7 +6,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from momentumd_protos.errors import InvalidArgument
-from momentumd_protos.frames import Bytes, varint
+from momentumd_protos.frames import Bytes, read_varint, varint
 
 M = TypeVar("M", bound=Message)
 
@@ -14,16 +14,6 @@ _DETACHED_BYTES_LEAST = 32 << 10
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _TENSOR_CONTENT = 4
-
-
-def read_varint(data: Bytes, at: int) -> tuple[int, int]:
-    """Gives the number and where it ends, or raises ValueError."""
-    number = 0
-    for index, byte in enumerate(data[at : at + 10]):
-        number |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return number, at + index + 1
-    raise ValueError("a number is cut off")
 
 
 def delimited(field: int, parts: Sequence[Bytes]) -> list[Bytes]:

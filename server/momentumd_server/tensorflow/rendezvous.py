@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
 
 from momentumd_protos.dtypes import Array
-from momentumd_protos.errors import Error, ResourceExhausted
-from momentumd_server.tensorflow.errors import Aborted, reworded
+from momentumd_protos.errors import Error, ResourceExhausted, reworded
+from momentumd_server.tensorflow.errors import Aborted
 
 T = TypeVar("T")
 Token: TypeAlias = Array | None  # None is dead: it lies on a branch that was not taken.

@@ -15,7 +15,17 @@ from benchmarks import sandbox
 HEAD, WORKER = "127.0.0.2", "127.0.0.3"
 
 
-def start_nodes():
+def start_nodes(module):
+    """First runs `module` again in a sandbox, unless this is one."""
+    sandbox.enter(module)
+    if not sandbox.is_inside() or [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit(sandbox.PEERS_NEED_IT)
+    home = tempfile.mkdtemp()  # It goes with the sandbox.
+    # Without this file, Ray asks clouds' metadata servers where it runs.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    # The first of Ray's variables stops its search for an outside address.
+    os.environ.update(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
     from ray.cluster_utils import Cluster  # Ray reads its variables when it is imported.
 
     sizes = {"num_cpus": 2, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100_000_000}
@@ -68,16 +78,7 @@ def faults(nodes):
 
 
 def main():
-    sandbox.enter("tests.integration.deploy.on_two_ray_nodes")
-    if not sandbox.is_inside() or [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit(sandbox.PEERS_NEED_IT)
-    home = tempfile.mkdtemp()  # It goes with the sandbox.
-    # Without this file, Ray asks clouds' metadata servers where it runs.
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    # The first of Ray's variables stops its search for an outside address.
-    os.environ.update(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
-    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
-    nodes = start_nodes()
+    nodes = start_nodes("tests.integration.deploy.on_two_ray_nodes")
     command = [sys.executable, "-m", "examples.on_ray", f"--address={HEAD}:6379", "--crash"]
     example = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=120)
     print(

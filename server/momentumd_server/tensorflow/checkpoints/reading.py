@@ -10,13 +10,13 @@ import numpy as np
 
 from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.errors import InvalidArgument, NotFound
+from momentumd_protos.frames import read_varint
 from momentumd_protos.tensorflow.bundle_pb2 import BundleEntryProto
 from momentumd_server.tensorflow.checkpoints.checksums import extended, masked
 from momentumd_server.tensorflow.checkpoints.index import Index, damaged, data_name
 from momentumd_server.tensorflow.checkpoints.root import Root, file_errors
 from momentumd_server.tensorflow.checkpoints.slices import Slice, index_in, overlap
 from momentumd_server.tensorflow.errors import Unimplemented
-from momentumd_server.tensorflow.framing import read_varint
 from momentumd_server.tensorflow.tensors import OBJECT, RESOURCE, VARIANT, bounded, dtype_of, is_supported
 
 _PIECE_BYTES = 4 << 20

@@ -7,9 +7,8 @@ locates those two. Each block is followed by its compression's number and a chec
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
-from momentumd_protos.frames import varint
+from momentumd_protos.frames import read_varint, varint
 from momentumd_server.tensorflow.checkpoints.checksums import extended, masked
-from momentumd_server.tensorflow.framing import read_varint
 
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _LOCATIONS_BYTES = 40

@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from momentumd_protos.dtypes import BYTE, Array, DType
-from momentumd_protos.frames import varint
+from momentumd_protos.frames import read_varint, varint
 from momentumd_protos.tensorflow.graph_pb2 import TensorProto, TensorShapeProto, VariantTensorDataProto
 from momentumd_server.tensorflow import tensors
-from momentumd_server.tensorflow.framing import parse, read_varint
+from momentumd_server.tensorflow.framing import parse
 from momentumd_server.tensorflow.ops.operands import Pattern, fits, narrowest, require, scalar, vector, within, zeros
 from momentumd_server.tensorflow.ops.table import op
 from momentumd_server.tensorflow.tensors import OBJECT, bounded, boxed

@@ -8,8 +8,9 @@ from functools import cache
 import numpy as np
 
 from momentumd_protos.dtypes import Array
+from momentumd_protos.frames import read_varint
 from momentumd_server.tensorflow import tensors
-from momentumd_server.tensorflow.framing import delimited, read_varint
+from momentumd_server.tensorflow.framing import delimited
 from momentumd_server.tensorflow.ops.operands import require, same_shape, scalar
 from momentumd_server.tensorflow.ops.table import op
 
