@@ -24,6 +24,7 @@ READ, UPDATE, ASSIGN, RAW_MOMENTUM, LOAD = Op.READ, Op.UPDATE, Op.ASSIGN, Op.RAW
 STAGE = Op.STAGE
 
 SPANS_MAX = 200_000
+_KEPT_BYTES_MAX = 16 << 10  # Of the daemon's own memory, by a plan that waits to be used again.
 _NOT_BOUND: Array = np.empty(0, dtypes.BYTE)
 
 
@@ -86,7 +87,7 @@ class Plan:
         self.payload: Sequence[memoryview] = ()  # Its parts in order, if it is in the daemon's own memory.
         self.draws = False  # It has random values made for it, and no payload.
         self.is_reusable = False  # It is worth keeping for a request like this one.
-        self.is_steady = False  # It is bound to shared memory, and would make the same kernel calls every time.
+        self.is_steady = False  # If it stayed bound to its memory, it would make the same kernel calls every time.
         self.calls: list[Call] | None = None  # Those, once they are known.
         for op in request.ops:
             if self.steps and self.steps[0].kind == STAGE:
@@ -171,7 +172,7 @@ class Plan:
 
     def bind_staged(self, memory: Array) -> None:
         """Lays the request out in the daemon's own memory."""
-        self.is_steady, self.calls = False, None
+        self.is_steady, self.calls = memory.size <= _KEPT_BYTES_MAX and self._has_fixed_work(), None
         parts = []
         for step in self.steps:
             for accesses in (step.writes, step.reads):
@@ -188,7 +189,7 @@ class Plan:
 
     def copies_from(self, region: Array) -> list[tuple[Array, Array]]:
         """After `bind_staged`: what to copy, to and from, for the payload. The reply will go straight to `region`."""
-        pairs = []
+        self.is_steady, pairs = False, []
         for step in self.steps:
             for access in (*step.writes, *step.reads):
                 if access.ids is not None:
@@ -201,17 +202,19 @@ class Plan:
 
     def bind_shared(self, region: Array) -> None:
         """Uses the client's memory where it lies. The client can still write there, so row numbers are copied."""
-        is_steady = True
+        self.is_steady = self._has_fixed_work()
         for step in self.steps:
-            holding = step.holding
-            if holding.accelerators or holding.manifest.spec.counts_steps:  # Its block or its numbers change.
-                is_steady = False
             for access in step.writes + step.reads:
                 access.data = _shared(region, access.span.at, access.nbytes, access.dtype)
                 if access.rows is not None:
                     access.ids = _shared(region, access.span.ids_at, 8 * access.rows, dtypes.INT64).copy()
-                    is_steady = False
-        self.is_steady = is_steady
+
+    def _has_fixed_work(self) -> bool:
+        """Rows are merged anew, an accelerator's blocks move, and a rule that counts steps has new numbers."""
+        step = self.steps[0]
+        return self.is_reusable and not (
+            step.op.by_rows or step.holding.accelerators or step.holding.manifest.spec.counts_steps
+        )
 
     def unbind(self) -> None:
         self.payload, self.is_steady, self.calls = (), False, None

@@ -56,7 +56,8 @@ class Runtime:
         self.applier = Applier(self.store, limits.clients, counters)
         self.rounds: RoundService | None = None  # Set once this task can reach the others.
         self.running = 0
-        self._plans = SparePlans(self.store, limits.request_bytes)
+        self._staged_plans = SparePlans(self.store, limits.request_bytes)
+        self._unbound_plans = SparePlans(self.store, limits.request_bytes)  # For regions that come and go.
         self._host = inventory.host
         self._counters = counters
         self._draining = False
@@ -91,14 +92,15 @@ class Runtime:
                     raise InvalidArgument("an op of that kind comes alone, and with no payload", "BAD_REQUEST")
                 await carrier.finish([], await self._on_whole_object(ops[0], timeout_s))
             else:
-                plan = (plans or self._plans).plan_for(request)
+                plans = plans or (self._staged_plans if carrier.region is None else self._unbound_plans)
+                plan = plans.plan_for(request)
                 await self._run(request, plan, carrier, timeout_s)
                 counts.received_bytes += plan.payload_bytes
                 counts.sent_bytes += plan.reply_bytes
                 touched_bytes = plan.staging_bytes
-                if not (plans and plan.is_steady):
+                if not plan.is_steady or plans is self._unbound_plans:
                     plan.unbind()
-                (plans or self._plans).give_back(plan)
+                plans.give_back(plan)
         except BaseException as error:
             counts.outcomes[error.code_name if isinstance(error, Error) else "CANCELLED"] += 1
             if self.store.keeper and isinstance(error, DataLoss) and error.reason == "DEVICE_LOST":
@@ -166,7 +168,8 @@ class Runtime:
         stages = plan.steps[0].kind == STAGE
         mapped_bytes = 0
         try:
-            if region is None or plan.draws or stages or (keeper and keeper.journals(plan)):
+            is_staged = region is None or plan.draws or stages or (keeper and keeper.journals(plan))
+            if is_staged and not plan.is_steady:
                 memory = await self.staging.take(plan.staging_bytes, timeout_s)
                 plan.bind_staged(memory)
             elif plan.staging_bytes > UNMETERED_BYTES_MAX:
@@ -175,7 +178,7 @@ class Runtime:
                 early = EarlyCheck.of(plan, self._host)
                 await carrier.receive(plan.payload, early.advance if early else None)
                 data = ReplyData(carrier, plan) if plan.reply_bytes else None
-            elif memory is None:
+            elif not is_staged:
                 if not plan.is_steady:
                     plan.bind_shared(region)
             elif not plan.draws:

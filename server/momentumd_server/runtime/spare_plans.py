@@ -12,7 +12,7 @@ _REQUEST_BYTES_MAX = 512  # A longer one would take much memory, and its work wo
 
 
 class SparePlans:
-    """A plan that is given back still bound to shared memory is used as it is, so only one region may be met."""
+    """A steady plan comes back still bound, so all must be for one region, or all for the daemon's own memory."""
 
     def __init__(self, store: Store, bytes_max: int) -> None:
         self._store = store
