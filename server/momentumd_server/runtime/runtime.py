@@ -57,7 +57,7 @@ class Runtime:
         self.rounds: RoundService | None = None  # Set once this task can reach the others.
         self.running = 0
         self._staged_plans = SparePlans(self.store, limits.request_bytes)
-        self._unbound_plans = SparePlans(self.store, limits.request_bytes)  # For regions that come and go.
+        self._unbound_plans = SparePlans(self.store, limits.request_bytes, one_memory=False)
         self._host = inventory.host
         self._counters = counters
         self._draining = False
@@ -98,8 +98,6 @@ class Runtime:
                 counts.received_bytes += plan.payload_bytes
                 counts.sent_bytes += plan.reply_bytes
                 touched_bytes = plan.staging_bytes
-                if not plan.is_steady or plans is self._unbound_plans:
-                    plan.unbind()
                 plans.give_back(plan)
         except BaseException as error:
             counts.outcomes[error.code_name if isinstance(error, Error) else "CANCELLED"] += 1

@@ -12,9 +12,10 @@ _REQUEST_BYTES_MAX = 512  # A longer one would take much memory, and its work wo
 
 
 class SparePlans:
-    """A steady plan comes back still bound, so all must be for one region, or all for the daemon's own memory."""
+    """With `one_memory`, all are for one region or all for the daemon's own memory, so steady ones stay bound."""
 
-    def __init__(self, store: Store, bytes_max: int) -> None:
+    def __init__(self, store: Store, bytes_max: int, one_memory: bool = True) -> None:
+        self._one_memory = one_memory
         self._store = store
         self._bytes_max = bytes_max
         self._plans: dict[tuple[str, int], Plan] = {}  # By object and kind of op. None is in use.
@@ -46,4 +47,6 @@ class SparePlans:
         if plan.is_reusable and not is_outdated:
             if len(self._plans) >= _PLANS_MAX:
                 self._plans.clear()
+            if not (plan.is_steady and self._one_memory):
+                plan.unbind()
             self._plans[manifest.id, step.kind] = plan
