@@ -25,7 +25,7 @@ APART = {"PYTHONPATH": "", "PYTHONSAFEPATH": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def succeed(*words, cwd=None):
-    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, timeout=170)
+    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, timeout=330)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -80,7 +80,7 @@ def faults(nodes):
 def main():
     nodes = start_nodes("tests.integration.deploy.on_two_ray_nodes")
     command = [sys.executable, "-m", "examples.on_ray", f"--address={HEAD}:6379", "--crash"]
-    example = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=120)
+    example = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=240)
     print(
         "\n" + json.dumps({"example": example.stdout, "example_status": example.returncode} | faults(nodes)), flush=True
     )

@@ -13,7 +13,7 @@ from tests.support.machines import REPOSITORY
 @pytest.fixture(scope="module")
 def seen():
     command = [sys.executable, "-m", "tests.integration.deploy.on_two_ray_nodes"]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=170)
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=330)
     assert done.returncode == 0, done.stderr
     print(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])

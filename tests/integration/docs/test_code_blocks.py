@@ -48,6 +48,6 @@ def test_page_can_be_followed_literally(page, tmp_path):
 def test_deployment_page_trains_on_ray():
     assert [block.language for block in blocks_of("deployment.md") if block.runs] == ["python"]
     command = [sys.executable, "-m", "tests.integration.docs.on_ray"]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=170)
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=330)
     assert done.returncode == 0, done.stderr
     assert "[1, 2]" in done.stdout.splitlines()

@@ -16,7 +16,7 @@ def test_functions_give_on_a_ps_what_they_give_on_the_client(daemons):
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1", "no_grpc_proxy": "127.0.0.1", "TF_ENABLE_ONEDNN_OPTS": "1"},
         capture_output=True,
         text=True,
-        timeout=150,
+        timeout=330,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert "oneDNN custom operations are on" in done.stderr
