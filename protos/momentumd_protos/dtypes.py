@@ -91,3 +91,11 @@ def supported(dtype: Any, what: str) -> DType:
 def as_real(array: Array) -> Array:
     """A contiguous complex array as its pairs of floats; any other array as it is."""
     return array.view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
+def first_outside(ids: Array, rows: int) -> int | None:
+    """The flat position of the first of these int64 that is not from 0 to `rows` - 1."""
+    unsigned = ids.view(np.uint64)  # A negative id is then a vast one.
+    if ids.size and unsigned.item(unsigned.argmax()) >= rows:  # `max` takes several times as long to start.
+        return int(np.argmax(unsigned >= rows))
+    return None

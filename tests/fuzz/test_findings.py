@@ -1,19 +1,23 @@
 """Inputs that once went wrong."""
 
 import shutil
+import socket
+import time
+from functools import partial
 
 import pytest
 
 import momentumd as md
+from momentumd_protos.regions import Region
 from momentumd_protos.saved_files import encode_snapshot, read_snapshot
 from momentumd_protos.v1.request_pb2 import Op, Request, Span
 from momentumd_protos.v1.storage_pb2 import Record
 from momentumd_server.durability.segments import encode_record
 from tests.fuzz.files import used_state
-from tests.support import refused
+from tests.support import refused, wait_until
 from tests.support.arrays import MOMENTUM, assert_same, ones
-from tests.support.daemons import rpc
-from tests.support.lanes import dense_update
+from tests.support.daemons import metric, paused, rpc
+from tests.support.lanes import RawLane, dense_update, object_id, span
 
 
 @pytest.fixture(scope="module")
@@ -59,3 +63,22 @@ def test_a_learning_rate_that_is_infinite_in_float32_is_refused(auto_client, nam
     with refused(md.InvalidArgument):
         group.push({"w": ones(4)}, lr=1e39)
     assert_same(group.pull()["w"], ones(4))
+
+
+def test_lane_that_is_reset_just_as_the_daemon_stops_polling_it_is_closed(daemons):
+    daemon = daemons.standalone("--spin", 0.1, "--metrics-port", 0)
+    with md.connect(daemon.address, transport="grpc") as client:
+        client.variable("v", ones(4))
+    read = Request(ops=[Op(kind=Op.READ, object_id=object_id(daemon.address, "v"), reads=[span(4)])])
+    region = Region(4096)
+    for _ in range(10):
+        lane = RawLane.opened(daemon.address, region.fd)
+        for _ in range(3):
+            lane.send(read)
+            lane.reply()
+        lane.send(read)
+        lane.socket.recv(1, socket.MSG_PEEK)
+        polling_ends_s = time.monotonic() + 0.1
+        with paused(daemon.pid), lane:  # Closing it with the reply unread resets it.
+            wait_until(partial(lambda at_s: time.monotonic() > at_s, polling_ends_s))
+        wait_until(lambda: not metric(daemon.log(), "momentumd_lane_connections"), timeout_s=5)

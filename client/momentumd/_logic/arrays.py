@@ -69,8 +69,7 @@ def row_ids(value: Any, rows: int, owner: object) -> Array:
     if ids.size and ids.dtype.kind not in "iu":
         raise InvalidArgument(f"rows of {owner} are named by integers, not {ids.dtype}", "DTYPE_MISMATCH")
     wide = ids.astype(dtypes.INT64, copy=False)
-    if ids.size and np.maximum.reduce(wide.view(np.uint64), None) >= rows:  # Unsigned, a negative id is a vast one.
-        at = int(np.argmax(wide.view(np.uint64) >= rows))
+    if (at := dtypes.first_outside(wide, rows)) is not None:
         raise InvalidArgument(
             f"id {ids.flat[at]} (at position {at}) is outside {owner}, which has {rows} rows",
             "INDEX_OUT_OF_RANGE",

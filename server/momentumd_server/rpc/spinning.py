@@ -34,7 +34,8 @@ class Spinner:
                 await asyncio.sleep(0)
                 self._turn_ends_s = monotonic() + _TURN_S
             if self._last is not connection or self._runtime.running > own_requests or now_s > until_s:
-                break
+                # uvloop reports a reset only once, and may have done so in the pass that has just ended.
+                return bool(connection.poll(0))
             while monotonic() < self._turn_ends_s:
                 if connection.poll(0):
                     return True

@@ -125,10 +125,9 @@ def count_steps(step: Step) -> None:
 
 def _check_ids(access: Access, manifest: Manifest) -> None:
     assert access.ids is not None
-    unsigned = access.ids.view(np.uint64)
-    if np.maximum.reduce(unsigned) >= access.shard.rows:
+    if (at := dtypes.first_outside(access.ids, access.shard.rows)) is not None:
         raise InvalidArgument(
-            f"row {access.ids[unsigned.argmax()]} is outside this shard of {manifest}, which has {access.shard.rows}",
+            f"row {access.ids[at]} is outside this shard of {manifest}, which has {access.shard.rows}",
             "INDEX_OUT_OF_RANGE",
         )
 

@@ -165,8 +165,7 @@ class Variable:
         if not (shape := self.shape) or rows.dtype.kind not in "iu":
             raise InvalidArgument(f"{self} is a scalar, or the indices are not integers", "SHAPE_MISMATCH")
         ids = rows.astype(np.int64).reshape(-1)
-        if ids.size and (unsigned := ids.view(np.uint64)).max() >= shape[0]:
-            at = int(np.argmax(unsigned >= shape[0]))
+        if (at := dtypes.first_outside(ids, shape[0])) is not None:
             raise InvalidArgument(f"indices[{at}] = {ids[at]} is not in [0, {shape[0]})", "INDEX_OUT_OF_RANGE")
         return ids
 
