@@ -81,9 +81,7 @@ def _load_accounts(snapshot: Snapshot, runtime: Runtime, names: NameTable) -> No
     retries.forgotten_s = snapshot.forgotten_s if snapshot.HasField("forgotten_s") else -math.inf
     for each in snapshot.clients:
         unknown_before_s = each.unknown_before_s if each.HasField("unknown_before_s") else -math.inf
-        retries.clients[each.id] = ClientRecord(
-            each.oldest_unfinished, each.last_s, set(each.applied), unknown_before_s
-        )
+        retries.clients[each.id] = ClientRecord(each.oldest_unfinished, each.last_s, each.applied, unknown_before_s)
     for entry in snapshot.names:
         _put_name(entry, names)
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import momentumd as md
-from momentumd_server.core.retries import RetryRecord
+from momentumd_server.core.retries import ClientRecord, RetryRecord
 from tests.support import refused
 
 
@@ -42,4 +42,16 @@ def test_finished_updates_are_not_remembered():
     record = RetryRecord(1)
     for number in range(1, 1000):
         record.note("a", number, number, now_s=number)
-    assert record.clients["a"].applied == {999}
+    assert set(record.clients["a"].applied) == {999}
+
+
+@settings(max_examples=500)
+@given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6))))
+def test_a_clients_record_holds_what_a_plain_set_would(updates):
+    record, oldest, applied = ClientRecord(0, 0, (), 0), 0, set()
+    for number, oldest_unfinished in updates:
+        record.note(number, oldest_unfinished)
+        oldest = max(oldest, min(oldest_unfinished, number))
+        applied = {each for each in applied | {number} if each >= oldest}
+        record = ClientRecord(record.oldest_unfinished, 0, record.applied, 0) if number % 2 else record  # A restart.
+        assert (record.oldest_unfinished, set(record.applied)) == (oldest, applied)
