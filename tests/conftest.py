@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import signal
 from contextlib import ExitStack
 
 import psutil
@@ -16,6 +17,8 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import TRANSPORTS, memfds_of, wait_until  # noqa: E402
 from tests.support.daemons import Daemons  # noqa: E402
 
+# A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["JAX_PLATFORMS"] = "cpu"
 for variable in [each for each in os.environ if each == "TF_CONFIG" or each.startswith("MOMENTUMD_")]:
     del os.environ[variable]

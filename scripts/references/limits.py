@@ -30,7 +30,7 @@ def fixed() -> str:
 
 def for_tensorflow() -> str:
     rows = {
-        "a tensor": "`--max-request`",
+        "a tensor": "`--max-request`. An empty one is measured by its lengths that are not zero.",
         "a message": "`--max-request`, or 2 GiB if that is less. gRPC buffers this much of any call to such a daemon; "
         f"`--no-tensorflow` makes it {format_size(wire.MESSAGE_BYTES_MAX)}.",
         "calls at once": f"{tensorflow_door._CALLS_FOR_A_NATIVE_ONE} times `--max-calls`",

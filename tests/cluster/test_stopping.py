@@ -8,7 +8,7 @@ import pytest
 import momentumd as md
 from tests.support import refused, wait_until
 from tests.support.arrays import SUBTRACT, ones
-from tests.support.daemons import has_ended, xla_children
+from tests.support.daemons import has_ended, metric, xla_children
 from tests.support.lanes import RawLane, dense_update, object_id
 
 OWNER = """
@@ -22,11 +22,13 @@ sys.stdin.read()
 
 
 def test_sigterm_ends_waiting_calls_and_exits_0_having_printed_one_line(daemons, connect):
-    daemon = daemons.standalone()
+    daemon = daemons.standalone("--metrics-port", 0)
     group = connect(daemon.address).parameters("model", {"w": ones(2)}, rule=SUBTRACT)
+    group.step({"w": ones(2)})
+    wait_until(lambda: not metric(daemon.log(), "momentumd_requests_running"))
     with ThreadPoolExecutor() as threads:
-        waiting = threads.submit(group.pull, newer_than=9, timeout_s=1.5)
-        group.step({"w": ones(2)})
+        waiting = threads.submit(group.pull, newer_than=9, timeout_s=5)
+        wait_until(lambda: metric(daemon.log(), "momentumd_requests_running"))
         daemon.popen.send_signal(signal.SIGTERM)
         assert daemon.exit_code() == 0
         assert isinstance(waiting.exception(), md.Unavailable)

@@ -1,5 +1,7 @@
 """Fuzzes TensorFlow's services with spoiled graphs and functions, and with every op on arbitrary inputs."""
 
+import resource
+
 import grpc
 import numpy as np
 from google.protobuf import text_format
@@ -13,6 +15,8 @@ from tests.support.daemons import Daemons, channel_to
 
 MASTER, WORKER, EAGER = "/tensorflow.MasterService/", "/tensorflow.WorkerService/", "/tensorflow.eager.EagerService/"
 _PATIENCE_S = 0.25  # A spoiled loop may rightly never end.
+_DAEMON_BYTES_MAX = 4 << 30  # So that an op which escapes its limit is a finding, and does not exhaust the machine.
+_SYMPTOMS = ("see its log", "the system refused")
 
 
 def _node(name, op, *inputs, **attrs):
@@ -52,6 +56,7 @@ class _Target:
         config = {"device_count": {"CPU": 2}}
         flags = daemons.server_def({"ps": ["127.0.0.1:0"]}, default_session_config=config)
         self.process = daemons.serve(*flags, "--memory-limit=256MiB", "--max-request=32MiB")
+        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (_DAEMON_BYTES_MAX, _DAEMON_BYTES_MAX))
         self._channel = daemons.enter_context(channel_to(self.process.address))
         self._campaign = campaign
 
@@ -61,7 +66,7 @@ class _Target:
             reply, code = self._channel.unary_unary(path)(data, timeout=timeout_s), "OK"
         except grpc.RpcError as failure:
             reply, code = None, failure.code().name
-            if "see its log" in failure.details() or code in ("UNAVAILABLE", "UNKNOWN"):
+            if any(each in failure.details() for each in _SYMPTOMS) or code in ("UNAVAILABLE", "UNKNOWN"):
                 shown = (
                     message if isinstance(message, bytes) else text_format.MessageToString(message, as_one_line=True)
                 )

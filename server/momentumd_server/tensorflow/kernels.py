@@ -144,6 +144,8 @@ class Kernel:
     def _unpack(self, result: Any, inputs: Sequence[Array]) -> list[Array]:
         is_list = self._output_is_list
         if result is None:
+            if len(inputs) < len(is_list):
+                raise InvalidArgument("an attribute of the op has the wrong type", "BAD_GRAPH")
             return list(inputs[: len(is_list)])
         if len(is_list) == 1:
             flat = result if is_list[0] else [result]

@@ -98,7 +98,8 @@ def bounded(shape: Iterable[int], dtype: DType) -> tuple[int, ...]:
     lengths = tuple(map(int, shape))
     if len(lengths) > _RANK_MAX or any(length < 0 for length in lengths):
         raise InvalidArgument(f"no tensor can have the shape {list(lengths)}", "BAD_SHAPE")
-    if math.prod(lengths) * dtype.itemsize > BYTES_MAX.get():
+    # An empty tensor counts by its other lengths, since ops make something for each of its rows.
+    if math.prod(filter(None, lengths)) * dtype.itemsize > BYTES_MAX.get():
         raise ResourceExhausted(
             f"a tensor of shape {list(lengths)} is over this task's limit of {format_size(BYTES_MAX.get())}; "
             "see --max-request",

@@ -99,8 +99,9 @@ def qr(value: Array, *, full_matrices: bool) -> tuple[Array, Array]:
 @op("Diag", heavy=True)
 def tensor_diagonal(diagonal: Array) -> Array:
     require(diagonal.ndim, "the diagonal must be at least a vector")
-    shape = bounded(diagonal.shape * 2, diagonal.dtype)
-    return np.diag(diagonal.reshape(-1)).reshape(shape)
+    result = zeros(diagonal.shape * 2, diagonal.dtype)
+    result.reshape(-1)[:: diagonal.size + 1] = diagonal.reshape(-1)
+    return result
 
 
 @op("DiagPart")
