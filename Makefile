@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 PYTEST_FLAGS ?=
-# Tests wait for daemons about a third of the time, so three at once keep two cores busy. 0 runs them in one process.
+# Tests often wait for daemons, so it takes three at once to keep two cores busy. 0 runs them in one process.
 TEST_WORKERS ?= 3
 BENCH_FLAGS ?= --write-docs
 EXAMPLE_FLAGS ?=

@@ -1,6 +1,6 @@
 """A gRPC stream on which the two ends take turns.
 
-Python's gRPC sends from one thread and receives on another, and the hops between them and the caller are a third of a
+Python's gRPC sends from one thread and receives on another, and the hops between them and the caller are a sixth of a
 small step. The layer beneath it lets the caller's thread do both. That layer is not public, so where a release of gRPC
 has changed it, the threads are used.
 """

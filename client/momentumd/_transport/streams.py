@@ -76,15 +76,12 @@ class StreamPool:
         stream = self._take(open_stream, exchange.task, deadline, peer)
         reply = None
         try:
-            deadline.aborts.add(stream.cancel)
-            if deadline.cancelled:
-                stream.cancel()
-            reply = _exchange_on(stream, exchange, route, deadline)
+            with deadline.aborting(stream.cancel):
+                reply = _exchange_on(stream, exchange, route, deadline)
         except grpc.RpcError as failure:
             ours = failure.code() is grpc.StatusCode.CANCELLED and not deadline.remaining_s()
             raise (wire.no_answer(peer) if ours else wire.error_from_rpc(failure, peer)) from None
         finally:
-            deadline.aborts.discard(stream.cancel)
             with self._lock:
                 del self._busy[stream]
                 if reply is None or self._closed or not deadline.remaining_s():

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from momentumd_protos.dtypes import Array, DType, is_half
+from momentumd_protos.dtypes import Array, DType, first_outside, is_half
 from momentumd_protos.errors import InvalidArgument
 from momentumd_server.tensorflow.tensors import OBJECT, VARIANT, bounded, number_of
 
@@ -67,8 +67,7 @@ def narrowest(first: Pattern, second: Pattern) -> Pattern:
 def within(indices: Array, limit: int, name: str = "indices") -> Array:
     """The indices as int64. Unlike NumPy's, TensorFlow's cannot count from the end."""
     ids = indices.astype(np.int64, copy=False)
-    if ids.size and (ids.min() < 0 or ids.max() >= limit):
-        at = int(np.argmax((ids < 0) | (ids >= limit)))
+    if (at := first_outside(ids, limit)) is not None:
         raise InvalidArgument(f"{name}[{at}] = {ids.flat[at]} is not in [0, {limit})", "INDEX_OUT_OF_RANGE")
     return ids
 
