@@ -10,6 +10,8 @@ NO_ANSWER = (md.Unavailable, md.DeadlineExceeded)
 
 def test_task_that_never_started_is_named(half_cluster, connect, name):
     client = connect(half_cluster[0])
+    # A new daemon is slow to answer until it has loaded its kernels, which a first step waits for.
+    client.parameters(f"{name}/first", {"w": ones(2)}, rule=SUBTRACT, device=PS_0).step({"w": ones(2)})
     with refused(md.Unavailable, match=PS_1):
         client.list_devices(timeout_s=0.5)
     with refused(md.Unavailable, match=PS_1):
