@@ -6,7 +6,7 @@ import resource
 import sys
 from contextlib import suppress
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 
 
 def prepare() -> None:
@@ -18,6 +18,8 @@ def prepare() -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+        # Any of gRPC's threads may read an upload. With a heap each, every one would grow to hold a whole window.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     # Numba loads SciPy's linear algebra if it finds it, which costs 17 MB. No kernel uses it.
     sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
 
@@ -34,7 +36,6 @@ def keep_freed_memory(size_bytes: int) -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, min(size_bytes, 2**31 - 1))
-        ctypes.CDLL(None).mallopt(_M_TOP_PAD, 64 << 20)  # Keeps other threads' heaps, which have this size.
 
 
 def release_freed_memory() -> None:
