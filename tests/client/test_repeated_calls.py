@@ -47,6 +47,18 @@ def test_nan_anywhere_in_a_large_gradient_is_refused(client, name, tensor, at):
     client.delete(name)
 
 
+@pytest.mark.parametrize("at", [0, 1_234_567, -1])
+def test_nan_anywhere_in_many_rows_is_refused(client, name, at):
+    table = client.table(name, 50_000, 50, rule=PLAIN, device=PS_0)
+    ids, grads = np.arange(50_000), np.ones((50_000, 50), "f")
+    table.push(ids, grads)
+    grads.flat[at] = np.nan
+    with refused(md.InvalidArgument, "NOT_FINITE"):
+        table.push(ids, grads)
+    assert np.unique(table.gather(ids)).tolist() == [-1]
+    client.delete(name)
+
+
 def test_a_deleted_object_gives_its_memory_back_to_the_system():
     with md.LocalCluster() as cluster, md.connect(cluster.target) as client:
         table = client.table("rows", MIB, 64, init="uniform")

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 QUICK_BYTES_MAX = 2 << 20  # About a third of a millisecond.
 _JOB_BYTES = 4 << 20
+_JOB_BYTES_LEAST = 512 << 10
+_JOBS_FOR_A_THREAD = 4  # So that the threads finish together, and the start of a reply can leave early.
 _CACHED_BYTES_LEAST = 16 << 10
 
 
@@ -74,8 +76,7 @@ class CpuBackend:
 
     async def run(self, work: Sequence[Work], progress: Progress | None = None) -> None:
         for has_output, items in groupby(work, key=lambda each: output_of(each) is not None):
-            pieces = (piece for each in items for piece in self._pieces(each))
-            jobs = list(batches(pieces, _JOB_BYTES))
+            jobs = self._jobs(list(items))
             finished = _in_order(jobs, progress) if has_output and progress else None
             await self._spread([functools.partial(self._perform_all, job) for job in jobs], finished)
         self._warm.update(map(_variant, work))
@@ -157,10 +158,14 @@ class CpuBackend:
             ]
         )
 
-    @staticmethod
-    def _pieces(work: Work) -> Sequence[Work]:
-        in_turn = type(work) is RawMomentum and work.ids is not None
-        return [work] if in_turn else list(split(work, _JOB_BYTES))
+    def _jobs(self, work: Sequence[Work]) -> list[list[Work]]:
+        share_bytes = sum(each.data.nbytes for each in work) // (_JOBS_FOR_A_THREAD * self._thread_count)
+        job_bytes = min(max(share_bytes, _JOB_BYTES_LEAST), _JOB_BYTES)
+        pieces: list[Work] = []
+        for each in work:
+            in_turn = type(each) is RawMomentum and each.ids is not None
+            pieces += [each] if in_turn else split(each, job_bytes)
+        return list(batches(pieces, job_bytes))
 
     def _call(self, name: str, *arguments: Any) -> Any:
         return getattr(self._calls, name)(*arguments)
