@@ -149,39 +149,22 @@ class Runtime:
         return Reply(versions=[op.version], stamps=[0])
 
     async def _run(self, request: Request, plan: Plan, carrier: Carrier, timeout_s: float) -> None:
-        if plan.reply_bytes > carrier.reply_bytes_max:
-            raise ResourceExhausted(f"a reply of {plan.reply_bytes} bytes needs ExecuteStream", "TOO_LARGE")
-        for step in plan.steps:
-            self._check_seen(step.holding, step.seen_version, step.seen_stamp)
-            if step.holding.is_tensorflows or (step.accum and step.accum.is_tensorflows):
-                self._check_owner(step, carrier)
-            if step.accum:
-                self._check_seen(step.accum, step.op.raw.accum_seen_version, step.op.raw.accum_seen_stamp)
-            if step.newer_than is not None:
-                await self._await_version(step.holding, step.newer_than, timeout_s)
+        await self._admit(plan, carrier, timeout_s)
         keeper, region = self.store.keeper if plan.writes else None, carrier.region
         if keeper and keeper.is_behind:
             await keeper.catch_up(timeout_s)
-        memory = data = early = None
         stages = plan.steps[0].kind == STAGE
-        mapped_bytes = 0
+        # Shared memory is used where it lies, unless the bytes must outlast the call or match the journal's.
+        is_staged = region is None or plan.draws or stages or bool(keeper and keeper.journals(plan))
+        memory, mapped_bytes = None, 0
         try:
-            is_staged = region is None or plan.draws or stages or (keeper and keeper.journals(plan))
             if is_staged and not plan.is_steady:
                 memory = await self.staging.take(plan.staging_bytes, timeout_s)
                 plan.bind_staged(memory)
             elif plan.staging_bytes > UNMETERED_BYTES_MAX:
                 mapped_bytes = await self.staging.reserve(plan.staging_bytes, timeout_s)
-            if region is None:
-                early = EarlyCheck.of(plan, self._host)
-                await carrier.receive(plan.payload, early.advance if early else None)
-                data = ReplyData(carrier, plan) if plan.reply_bytes else None
-            elif not is_staged:
-                if not plan.is_steady:
-                    plan.bind_shared(region)
-            elif not plan.draws:
-                await self._host.copy(plan.copies_from(region))
-            await contents.prepare(plan, self._host, early is not None and early.passed)
+            await self._load_payload(plan, carrier, is_staged)
+            data = ReplyData(carrier, plan) if region is None and plan.reply_bytes else None
             if stages and self.rounds and memory is not None:
                 self.rounds.stage(plan.steps[0], memory)
                 self.staging.detach(memory)
@@ -198,6 +181,32 @@ class Runtime:
                 self.staging.give_back(memory)
             elif mapped_bytes:
                 self.staging.allowance.give_back(mapped_bytes)
+
+    async def _admit(self, plan: Plan, carrier: Carrier, timeout_s: float) -> None:
+        """What can refuse a request, or make it wait, before it holds any memory."""
+        if plan.reply_bytes > carrier.reply_bytes_max:
+            raise ResourceExhausted(f"a reply of {plan.reply_bytes} bytes needs ExecuteStream", "TOO_LARGE")
+        for step in plan.steps:
+            self._check_seen(step.holding, step.seen_version, step.seen_stamp)
+            if step.holding.is_tensorflows or (step.accum and step.accum.is_tensorflows):
+                self._check_owner(step, carrier)
+            if step.accum:
+                self._check_seen(step.accum, step.op.raw.accum_seen_version, step.op.raw.accum_seen_stamp)
+            if step.newer_than is not None:
+                await self._await_version(step.holding, step.newer_than, timeout_s)
+
+    async def _load_payload(self, plan: Plan, carrier: Carrier, is_staged: bool) -> None:
+        """Brings it to where the kernels will read it, and checks it."""
+        early, region = None, carrier.region
+        if region is None:
+            early = EarlyCheck.of(plan, self._host)
+            await carrier.receive(plan.payload, early.advance if early else None)
+        elif not is_staged:
+            if not plan.is_steady:
+                plan.bind_shared(region)
+        elif not plan.draws:
+            await self._host.copy(plan.copies_from(region))
+        await contents.prepare(plan, self._host, early is not None and early.passed)
 
     def _check_seen(self, holding: Holding, version: int, stamp: int) -> None:
         lost = version > holding.version or (stamp != holding.stamp and not self.applier.history.has(stamp))
