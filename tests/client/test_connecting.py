@@ -62,7 +62,7 @@ def test_target_comes_from_momentumd_target_and_then_tf_config(cluster, connect,
     assert len(connect(None).list_devices()) == 2
     monkeypatch.setenv("MOMENTUMD_TARGET", silent := daemons.address())
     with refused(md.Unavailable, match=silent):
-        connect(None, timeout_s=0.2)
+        connect(None, timeout_s=1)
 
 
 def test_cluster_traffic_does_not_follow_http_proxy(cluster, connect, daemons, monkeypatch):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import momentumd as md
+from momentumd._logic.rounds import Participant
 from tests.support import refused, together, wait_until
 from tests.support.daemons import cli, scrape
 
@@ -124,9 +125,24 @@ def test_a_gradient_that_does_not_fit_the_round_is_refused(trainers):
 
 def test_the_rounds_timeout_bounds_the_wait_and_says_how_it_stands(cluster, connect, name):
     client = connect(cluster.target, timeout_s=600)
-    group = client.parameters(name, full(0), rule=SUBTRACT, rounds=md.Rounds(2, timeout_s=0.7))
+    group = client.parameters(name, full(0), rule=SUBTRACT, rounds=md.Rounds(2, timeout_s=2))
     with refused(md.DeadlineExceeded, "ROUND_TIMEOUT", match="1 of 2"):
         group.step(full(1))
+
+
+def test_a_gradient_that_keeps_getting_lost_is_sent_less_and_less_often(trainers, monkeypatch):
+    (group,) = trainers(1, md.Rounds(1))
+    uploads, contribute = [], Participant.contribute
+
+    async def lose(flats, contribution):
+        uploads.append(contribution.ticket)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Participant, "contribute", lambda self, flats, _, *rest: contribute(self, flats, lose, *rest))
+        with refused(md.DeadlineExceeded, "ROUND_TIMEOUT", match="keeps losing"):
+            group.step(full(1), timeout_s=3)
+    assert 1 < len(uploads) < 15
+    assert only_value(group.step(full(2))) == -2
 
 
 def test_a_smaller_size_closes_the_round_that_is_waiting(trainers):

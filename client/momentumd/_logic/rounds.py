@@ -14,6 +14,7 @@ import numpy as np
 from momentumd._logic.deadline import Deadline
 from momentumd._logic.fabric import Job
 from momentumd._logic.handle import Handle
+from momentumd._logic.session import pauses
 from momentumd_protos.dtypes import BYTE, Array
 from momentumd_protos.errors import DeadlineExceeded, InvalidArgument
 from momentumd_protos.layout import checked_name
@@ -141,7 +142,7 @@ class Participant:
 
     async def _submit(self, gradient: _Gradient, stage: Stage, deadline: Deadline) -> tuple[RoundReply, bool]:
         """The last answer, and whether the gradient had to be sent."""
-        contribution, sent = gradient.contribution, False
+        contribution, sent, pauses_s = gradient.contribution, False, pauses()
         while True:
             reply = await self._ask(RoundOp.ENTER, contribution, deadline)
             if reply.verdict == RoundReply.UPLOAD:
@@ -151,6 +152,9 @@ class Participant:
                 reply, sent = await self._ask(RoundOp.COUNT, contribution, deadline), True
             if reply.verdict not in (RoundReply.WAIT, RoundReply.VOID):
                 return reply, sent
+            if reply.verdict == RoundReply.VOID:  # Unlike WAIT, it comes at once.
+                spare_s = max(deadline.remaining_s() - _LAST_MOMENT_S, 0)
+                await self._group.session.fabric.pause(min(next(pauses_s), spare_s))
             self._check_time(reply, deadline)
 
     async def _await_close(

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -19,21 +19,32 @@ from momentumd_protos.v1.request_pb2 import Reply, UpdateId
 T = TypeVar("T")
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.005, 0.5
+_HURRIED_S = 1.0  # If a try had less time than this, its silence says less than the failure before it.
+
+
+def pauses() -> Iterator[float]:
+    pause_s = _FIRST_PAUSE_S
+    while True:
+        yield pause_s
+        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
 
 async def retrying(attempt: Callable[[], Job[T]], pause: Callable[[float], Job[None]], deadline: Deadline) -> T:
     """Repeats `attempt` while it is Unavailable, and raises its last error when time runs out."""
-    pause_s = _FIRST_PAUSE_S
+    pauses_s, cause = pauses(), None
     while True:
+        is_hurried = deadline.remaining_s() < _HURRIED_S
         try:
             return await attempt()
-        except Unavailable:
-            # A try with next to no time left would hide this error behind a bare timeout.
-            spare_s = deadline.remaining_s() - 0.05
+        except DeadlineExceeded as error:
+            if cause and is_hurried and error.reason == "NO_ANSWER":
+                raise Unavailable(*cause) from None
+            raise
+        except Unavailable as error:
+            cause, spare_s = (str(error), error.reason), deadline.remaining_s() - 0.05
             if spare_s <= 0:
                 raise
-        await pause(min(pause_s, spare_s))
-        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        await pause(min(next(pauses_s), spare_s))
 
 
 class UpdateNumbers:

@@ -1,0 +1,33 @@
+"""Which error a call ends with, when its tries fail in different ways."""
+
+import pytest
+
+import momentumd as md
+from momentumd._logic.deadline import Deadline
+from momentumd._logic.session import retrying
+from momentumd._transport.blocking import run_now
+from momentumd_protos import wire
+from tests.support import refused
+
+
+@pytest.mark.parametrize(
+    ("left_s", "last", "expected"),
+    [
+        (0.5, wire.no_answer("the master"), (md.Unavailable, "UNREACHABLE", "task 1")),
+        (30, wire.no_answer("the master"), (md.DeadlineExceeded, "NO_ANSWER", "the master")),
+        (0.5, md.DeadlineExceeded("it is busy", "OBJECT_BUSY"), (md.DeadlineExceeded, "OBJECT_BUSY", "busy")),
+    ],
+)
+def test_only_a_hurried_try_that_says_nothing_gives_way_to_the_error_before_it(left_s, last, expected):
+    errors, deadline = [wire.unreachable("task 1", "connection refused"), last], Deadline(60)
+
+    async def attempt():
+        raise errors.pop(0)
+
+    async def pause(seconds):
+        deadline.timeout_s = left_s
+        deadline.extend()
+
+    with refused(*expected):
+        run_now(retrying(attempt, pause, deadline))
+    assert errors == []
