@@ -4,17 +4,18 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import numpy as np
 
-from momentumd_protos.dtypes import Array
+from momentumd_protos.dtypes import Array, DType
 from momentumd_protos.errors import Error, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from momentumd_protos.tensorflow.graph_pb2 import AttrValue, TensorShapeProto, VariantTensorDataProto
 from momentumd_server.tensorflow import tensors
 from momentumd_server.tensorflow.computing import QUICK_BYTES_MAX, compute, quietly
 from momentumd_server.tensorflow.errors import Unimplemented
 from momentumd_server.tensorflow.ops import OPS
+from momentumd_server.tensorflow.ops.operands import Pattern
 from momentumd_server.tensorflow.ops.table import Site
 from momentumd_server.tensorflow.signatures import Attrs, required, signature_of
 from momentumd_server.tensorflow.tensors import OBJECT, Handle
@@ -22,6 +23,15 @@ from momentumd_server.tensorflow.variables import Variable
 
 _BAD_INPUT = (ValueError, IndexError, TypeError, OverflowError, ZeroDivisionError, AttributeError)
 _OBJECTS = (bytes, Handle, VariantTensorDataProto)
+_ATTR_KINDS: dict[Any, str] = {
+    bool: "b",
+    int: "i",
+    float: "f",
+    bytes: "s",
+    Array: "tensor",
+    **dict.fromkeys([DType, DType | None], "type"),
+    **dict.fromkeys([tuple[int, ...], Pattern], "shape"),
+}
 
 
 def _shape(message: TensorShapeProto) -> tuple[int, ...] | None:
@@ -41,13 +51,23 @@ def _python_value(attr: AttrValue) -> Any:
     ]
 
 
+def _checked_attr(name: str, attr: AttrValue, annotation: Any) -> Any:
+    """Its value, if that is of the kind that the op's function is annotated to take."""
+    is_list, found = get_origin(annotation) is list, attr.WhichOneof("value") or "list"
+    wanted = _ATTR_KINDS[get_args(annotation)[0] if is_list else annotation]
+    kinds = {field.name for field, _ in attr.list.ListFields()} if found == "list" else {found}
+    if is_list != (found == "list") or kinds - {wanted}:
+        raise InvalidArgument(f"the attribute {name!r} has the wrong type", "BAD_GRAPH")
+    return _python_value(attr)
+
+
 @functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[list[Any], list[str]]:
-    """The annotations of its inputs, and the names of its attributes."""
+def _parameters(function: Callable[..., Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The annotations of its inputs, and those of its attributes by name."""
     found = inspect.signature(function).parameters.values()
     return (
         [each.annotation for each in found if each.kind is each.POSITIONAL_OR_KEYWORD],
-        [each.name for each in found if each.kind is each.KEYWORD_ONLY],
+        {each.name: each.annotation for each in found if each.kind is each.KEYWORD_ONLY},
     )
 
 
@@ -84,7 +104,8 @@ class Kernel:
             if not tensors.is_supported(number):
                 raise missing_op(op, site.name, site.device, f" for dtype number {number}")
         annotations, keywords = _parameters(entry.function)
-        bound = {name: _python_value(attrs[name]) for name in keywords if name in attrs}
+        given_names = (keywords.keys() - {"site"}).intersection(attrs)
+        bound = {name: _checked_attr(name, attrs[name], keywords[name]) for name in given_names}
         for name in set(keywords) - {"site", *bound, *(entry.function.__kwdefaults__ or ())}:
             required(attrs, name)
         self._function = functools.partial(entry.function, **bound, **({"site": site} if "site" in keywords else {}))
@@ -144,8 +165,6 @@ class Kernel:
     def _unpack(self, result: Any, inputs: Sequence[Array]) -> list[Array]:
         is_list = self._output_is_list
         if result is None:
-            if len(inputs) < len(is_list):
-                raise InvalidArgument("an attribute of the op has the wrong type", "BAD_GRAPH")
             return list(inputs[: len(is_list)])
         if len(is_list) == 1:
             flat = result if is_list[0] else [result]

@@ -108,6 +108,14 @@ def bounded(shape: Iterable[int], dtype: DType) -> tuple[int, ...]:
     return lengths
 
 
+def within(indices: Array, limit: int, name: str = "indices") -> Array:
+    """The indices as int64. Unlike NumPy's, TensorFlow's cannot count from the end."""
+    ids = indices.astype(np.int64, copy=False)
+    if (at := dtypes.first_outside(ids, limit)) is not None:
+        raise InvalidArgument(f"{name}[{at}] = {ids.flat[at]} is not in [0, {limit})", "INDEX_OUT_OF_RANGE")
+    return ids
+
+
 def shape_proto(shape: Sequence[int]) -> pb.TensorShapeProto:
     return pb.TensorShapeProto(dim=[{"size": length} for length in shape])
 

@@ -15,7 +15,7 @@ from momentumd_server.runtime.store import TENSORFLOW, Holding
 from momentumd_server.tensorflow.computing import compute
 from momentumd_server.tensorflow.resources import Resources
 from momentumd_server.tensorflow.storage import Excerpt, Storage, dtype_in
-from momentumd_server.tensorflow.tensors import OBJECT, Handle, bounded
+from momentumd_server.tensorflow.tensors import OBJECT, Handle, bounded, within
 from momentumd_server.waiting import uninterrupted
 
 
@@ -164,10 +164,7 @@ class Variable:
     def _checked(self, rows: Array) -> Array:
         if not (shape := self.shape) or rows.dtype.kind not in "iu":
             raise InvalidArgument(f"{self} is a scalar, or the indices are not integers", "SHAPE_MISMATCH")
-        ids = rows.astype(np.int64).reshape(-1)
-        if (at := dtypes.first_outside(ids, shape[0])) is not None:
-            raise InvalidArgument(f"indices[{at}] = {ids[at]} is not in [0, {shape[0]})", "INDEX_OUT_OF_RANGE")
-        return ids
+        return within(rows.reshape(-1), shape[0])
 
 
 @asynccontextmanager

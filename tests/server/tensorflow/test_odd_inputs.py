@@ -22,7 +22,18 @@ def test_diagonal_of_strings_is_padded_with_empty_ones():
     assert OPS["Diag"].function(np.array([b"a", b"b"], object)).tolist() == [[b"a", b""], [b"", b"b"]]
 
 
-def test_constant_whose_value_is_no_tensor_is_refused():
-    attrs = {"dtype": AttrValue(type=tensors.FLOAT), "value": AttrValue(shape={"unknown_rank": True})}
-    with refused(md.InvalidArgument, "BAD_GRAPH"):
-        Kernel("Const", attrs, Site("c", "/device:CPU:0", None, None)).run_if_quick([])
+@pytest.mark.parametrize(
+    ("op", "name", "given"),
+    [
+        ("Const", "value", {"shape": {"unknown_rank": True}}),
+        ("Const", "value", {}),
+        ("Sum", "keep_dims", {"s": b"false"}),
+        ("Squeeze", "squeeze_dims", {"i": 0}),
+        ("Squeeze", "squeeze_dims", {"list": {"i": [0], "f": [0.5]}}),
+        ("EnsureShape", "shape", {"list": {"shape": [{}]}}),
+    ],
+)
+def test_attribute_of_the_wrong_type_is_refused(op, name, given):
+    attrs = dict.fromkeys(["T", "dtype"], AttrValue(type=tensors.FLOAT)) | {name: AttrValue(**given)}
+    with refused(md.InvalidArgument, "BAD_GRAPH", match=name):
+        Kernel(op, attrs, Site("node", "/device:CPU:0", None, None))

@@ -18,6 +18,7 @@ from momentumd_protos.errors import (
     PermissionDenied,
     ResourceExhausted,
 )
+from momentumd_protos.saved_files import sync_folder
 from momentumd_server.tensorflow.errors import Unknown
 
 _SCHEME = re.compile(rb"[A-Za-z][A-Za-z0-9.+-]*://")
@@ -84,6 +85,7 @@ class Root:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
+            sync_folder(path.parent)
         finally:
             draft.unlink(missing_ok=True)
 

@@ -10,7 +10,7 @@ from momentumd_protos.dtypes import Array, DType
 from momentumd_server.tensorflow.computing import compute
 from momentumd_server.tensorflow.ops.binary import divide
 from momentumd_server.tensorflow.ops.hosted import Hosted, footprint_bytes, opened
-from momentumd_server.tensorflow.ops.operands import fits, require, same_shape, scalar, vector
+from momentumd_server.tensorflow.ops.operands import Pattern, fits, require, same_shape, scalar, vector
 from momentumd_server.tensorflow.ops.table import Site, op
 from momentumd_server.tensorflow.tensors import Handle
 
@@ -19,7 +19,7 @@ Totals: TypeAlias = tuple[Array, ...]
 
 
 class _Accumulator(Hosted):
-    def __init__(self, site: Site, dtype: DType, shape: tuple[int, ...] | None, reduction: bytes) -> None:
+    def __init__(self, site: Site, dtype: DType, shape: Pattern, reduction: bytes) -> None:
         super().__init__(site, dtype, shape, reduction)
         self.dtype, self.shape, self._averages = dtype, shape, reduction == b"MEAN"
         self.step = self.count = 0
@@ -59,7 +59,7 @@ class _Sparse(_Accumulator):
 
 def _maker(kind: type[_Accumulator]) -> Any:
     async def make(
-        *, dtype: DType, shape: Any, reduction_type: bytes, container: bytes, shared_name: bytes, site: Site
+        *, dtype: DType, shape: Pattern, reduction_type: bytes, container: bytes, shared_name: bytes, site: Site
     ) -> Array:
         return opened(site, container, shared_name, kind(site, dtype, shape, reduction_type))
 

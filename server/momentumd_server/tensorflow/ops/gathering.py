@@ -7,9 +7,9 @@ import numpy as np
 
 from momentumd_protos.dtypes import Array
 from momentumd_server.tensorflow.ops import rows
-from momentumd_server.tensorflow.ops.operands import axis_in, require, scalar, vector, within, zeros
+from momentumd_server.tensorflow.ops.operands import axis_in, require, scalar, vector, zeros
 from momentumd_server.tensorflow.ops.table import op
-from momentumd_server.tensorflow.tensors import bounded
+from momentumd_server.tensorflow.tensors import bounded, within
 
 COMBINATIONS: dict[str, rows.Combine] = {"Add": np.add, "Sub": np.subtract, "Min": np.minimum, "Max": np.maximum}
 STRICT = {"bad_indices_policy": b""}

@@ -10,9 +10,9 @@ from momentumd_protos.frames import read_varint, varint
 from momentumd_protos.tensorflow.graph_pb2 import TensorProto, TensorShapeProto, VariantTensorDataProto
 from momentumd_server.tensorflow import tensors
 from momentumd_server.tensorflow.framing import parse
-from momentumd_server.tensorflow.ops.operands import Pattern, fits, narrowest, require, scalar, vector, within, zeros
+from momentumd_server.tensorflow.ops.operands import Pattern, fits, narrowest, require, scalar, vector, zeros
 from momentumd_server.tensorflow.ops.table import op
-from momentumd_server.tensorflow.tensors import OBJECT, bounded, boxed
+from momentumd_server.tensorflow.tensors import OBJECT, bounded, boxed, within
 
 _LIST, _OPTIONAL = "tensorflow::TensorList", "tensorflow::data::Optional"
 _ITEM_OVERHEAD_BYTES = 128

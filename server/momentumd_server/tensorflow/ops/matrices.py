@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from momentumd_protos.dtypes import Array
+from momentumd_protos.dtypes import Array, DType
 from momentumd_server.tensorflow.errors import Unimplemented
 from momentumd_server.tensorflow.ops.network import bias_add
 from momentumd_server.tensorflow.ops.operands import require, scalar, widened, zeros
@@ -29,7 +29,7 @@ def matmul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Any:
 
 
 @op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def batch_matmul(a: Array, b: Array, *, adj_x: bool, adj_y: bool, Tout: Any = None) -> Any:
+def batch_matmul(a: Array, b: Array, *, adj_x: bool, adj_y: bool, Tout: DType | None = None) -> Any:
     if Tout is not None:
         a, b = a.astype(Tout, copy=False), b.astype(Tout, copy=False)
     return _product(a.conj().swapaxes(-1, -2) if adj_x else a, b.conj().swapaxes(-1, -2) if adj_y else b)

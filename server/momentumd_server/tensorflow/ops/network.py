@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from momentumd_protos.dtypes import Array
-from momentumd_server.tensorflow.ops.operands import broadcastable, require, widened, within
+from momentumd_server.tensorflow.ops.operands import broadcastable, require, widened
 from momentumd_server.tensorflow.ops.table import op
+from momentumd_server.tensorflow.tensors import within
 
 
 @op("BiasAdd", "BiasAddV1", only={"data_format": b"NHWC"})

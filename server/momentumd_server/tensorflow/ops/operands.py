@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from momentumd_protos.dtypes import Array, DType, first_outside, is_half
+from momentumd_protos.dtypes import Array, DType, is_half
 from momentumd_protos.errors import InvalidArgument
 from momentumd_server.tensorflow.tensors import OBJECT, VARIANT, bounded, number_of
 
@@ -62,14 +62,6 @@ def narrowest(first: Pattern, second: Pattern) -> Pattern:
     pairs = list(zip(first, second, strict=True))
     require(all(a == b or -1 in (a, b) for a, b in pairs), f"the shapes {first} and {second} are incompatible")
     return tuple(map(max, pairs))
-
-
-def within(indices: Array, limit: int, name: str = "indices") -> Array:
-    """The indices as int64. Unlike NumPy's, TensorFlow's cannot count from the end."""
-    ids = indices.astype(np.int64, copy=False)
-    if (at := first_outside(ids, limit)) is not None:
-        raise InvalidArgument(f"{name}[{at}] = {ids.flat[at]} is not in [0, {limit})", "INDEX_OUT_OF_RANGE")
-    return ids
 
 
 def zeros(shape: Iterable[int], dtype: DType) -> Array:

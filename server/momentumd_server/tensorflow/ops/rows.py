@@ -7,7 +7,8 @@ from typing import TypeAlias
 import numpy as np
 
 from momentumd_protos.dtypes import Array
-from momentumd_server.tensorflow.ops.operands import require, within
+from momentumd_server.tensorflow.ops.operands import require
+from momentumd_server.tensorflow.tensors import within
 
 Combine: TypeAlias = Callable[[Array, Array], Array] | None  # None replaces the row.
 

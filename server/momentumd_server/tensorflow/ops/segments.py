@@ -9,8 +9,9 @@ from momentumd_protos.dtypes import Array
 from momentumd_server.tensorflow.ops import rows
 from momentumd_server.tensorflow.ops.binary import divide
 from momentumd_server.tensorflow.ops.gathering import take
-from momentumd_server.tensorflow.ops.operands import extremes, require, same_shape, scalar, widened, within, zeros
+from momentumd_server.tensorflow.ops.operands import extremes, require, same_shape, scalar, widened, zeros
 from momentumd_server.tensorflow.ops.table import op
+from momentumd_server.tensorflow.tensors import within
 
 _COMBINATIONS: dict[str, np.ufunc] = {"Sum": np.add, "Prod": np.multiply, "Max": np.maximum, "Min": np.minimum}
 # What a sum is divided by, given how many rows went into it.

@@ -6,9 +6,9 @@ import numpy as np
 
 from momentumd_protos.dtypes import Array
 from momentumd_server.tensorflow.ops import rows
-from momentumd_server.tensorflow.ops.operands import require, scalar, vector, widened, within, zeros
+from momentumd_server.tensorflow.ops.operands import require, scalar, vector, widened, zeros
 from momentumd_server.tensorflow.ops.table import op
-from momentumd_server.tensorflow.tensors import bounded
+from momentumd_server.tensorflow.tensors import bounded, within
 
 
 @op("SparseReshape")

@@ -5,6 +5,7 @@
   dtypes have been checked against the node's attributes.
 - Keyword-only parameters get the attributes of those names: a NumPy dtype for a type, `bytes` for a string, an array
   for a tensor, and for a shape a tuple with -1 for unknown lengths, or None. One named `site` gets the `Site`.
+  An attribute that does not suit its parameter's annotation is refused.
 - It returns its output, or a tuple if the op has several, with a list for a list argument. Each is converted to the
   dtype that the signature gives. An op that outputs its first input as a reference returns None.
 - A plain function must be pure: it runs on a thread if its inputs are large. A coroutine runs on the event loop, and
