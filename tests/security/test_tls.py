@@ -5,7 +5,8 @@ import pytest
 
 import momentumd as md
 from momentumd_protos import wire
-from tests.security.callers import Caller
+from momentumd_server.cli import certs
+from tests.security.callers import Caller, Keys
 from tests.support import PS_1, refused
 from tests.support.arrays import SPLIT_ELEMENTS, SUBTRACT, assert_same, ones
 from tests.support.daemons import cli, cli_json, port_of
@@ -31,6 +32,14 @@ def test_no_rpc_is_served_in_the_clear(tls_cluster, keys):
 
 def test_a_client_does_not_talk_to_a_daemon_of_another_authority(tls_cluster, keys, strangers_keys):
     assert codes(Caller(tls_cluster.target, keys.writer, strangers_keys.trust), ["Hello"]) == {"UNAVAILABLE"}
+
+
+def test_a_client_is_told_that_the_daemons_certificate_has_expired(daemons, tmp_path):
+    certs._write_all(tmp_path / "keys", ["127.0.0.1"], days=-0.5)
+    old = Keys(tmp_path / "keys")
+    daemon = daemons.standalone(*old.tls_flags)
+    with refused(md.Unavailable, "UNREACHABLE", "certificate has expired"):
+        md.connect(daemon.address, tls=old.certified, timeout_s=2)
 
 
 def test_every_rpc_refuses_a_missing_or_foreign_certificate(certificate_cluster, keys, strangers_keys):
