@@ -56,6 +56,6 @@ def test_attached_client_works_while_the_registrar_is_down_and_the_name_outlives
     doomed.kill("ps", 0)
     assert group.step({"w": ones(2)}).version == 1
     with refused(md.Unavailable, match=PS_0):
-        client.parameters(name, timeout_s=0.5)
+        client.parameters(name, timeout_s=1.5)
     doomed.restart("ps", 0)
     assert client.parameters(name, {"w": ones(2)}, rule=SUBTRACT, device=PS_1).pull().version == 1

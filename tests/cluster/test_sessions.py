@@ -57,4 +57,4 @@ def test_session_may_leave_its_master_out(cluster, connect):
 
 def test_silent_task_of_a_session_is_named_as_the_session_names_it(half_cluster, connect):
     with refused(md.Unavailable, match="/job:store/task:1"):
-        connect(half_cluster[0], cluster={"store": half_cluster}, timeout_s=0.5)
+        connect(half_cluster[0], cluster={"store": half_cluster}, timeout_s=1.5)

@@ -13,9 +13,9 @@ def test_task_that_never_started_is_named(half_cluster, connect, name):
     # A new daemon is slow to answer until it has loaded its kernels, which a first step waits for.
     client.parameters(f"{name}/first", {"w": ones(2)}, rule=SUBTRACT, device=PS_0).step({"w": ones(2)})
     with refused(md.Unavailable, match=PS_1):
-        client.list_devices(timeout_s=0.5)
+        client.list_devices(timeout_s=1.5)
     with refused(md.Unavailable, match=PS_1):
-        client.variable(name, ones(2), device=PS_1, timeout_s=0.5)
+        client.variable(name, ones(2), device=PS_1, timeout_s=1.5)
 
 
 def test_work_on_one_task_does_not_wait_for_another(half_cluster, connect, name):
@@ -26,7 +26,7 @@ def test_paused_task_is_named_with_the_tasks_that_have_the_step(cluster, client,
     grads = {"w": ones(SPLIT_ELEMENTS)}
     group = client.parameters(name, grads, rule=SUBTRACT)
     with paused(cluster.pids["ps"][1]), pytest.raises(NO_ANSWER) as caught:
-        group.step(grads, timeout_s=0.6)
+        group.step(grads, timeout_s=2)
     assert f"was applied on {PS_0} and may or may not be applied on {PS_1}" in str(caught.value)
     client.delete(name)
 

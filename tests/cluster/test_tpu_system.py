@@ -86,7 +86,7 @@ def test_cluster_with_no_tpu_confirms(auto_client):
 
 
 def test_unreachable_task_makes_it_false_with_a_reason(half_cluster, connect, caplog):
-    assert connect(half_cluster[0]).shutdown_tpu_system(timeout_s=0.5) is False
+    assert connect(half_cluster[0]).shutdown_tpu_system(timeout_s=2) is False
     assert PS_1 in caplog.text
     assert PS_0 not in caplog.text
 

@@ -1,8 +1,9 @@
 """Overload and long use, at any size."""
 
 import re
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,12 +47,15 @@ def overload(daemon, transport, shared, clients, size_bytes):
 class Usage:
     anonymous_bytes: int  # Not all resident memory: the kernel loads and drops libraries' pages as it likes.
     descriptors: int
-    threads: int
+    threads: Counter  # By name.
 
     @classmethod
     def of(cls, daemon):
-        process = psutil.Process(daemon.pid)
-        return cls(memory_bytes(daemon.pid, "RssAnon"), process.num_fds(), process.num_threads())
+        threads = Counter()
+        for name in Path(f"/proc/{daemon.pid}/task").glob("*/comm"):
+            with suppress(OSError):  # It has just ended.
+                threads[name.read_text().strip()] += 1
+        return cls(memory_bytes(daemon.pid, "RssAnon"), psutil.Process(daemon.pid).num_fds(), threads)
 
 
 def _use(daemon, updates, reconnects):
