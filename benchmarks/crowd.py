@@ -71,7 +71,7 @@ def measure(transports: Sequence[str], *, quick: bool) -> dict[str, Any]:
 
 
 def _measure_one(pushers: list[Remote], transport: str, quick: bool) -> dict[str, dict[str, float]]:
-    rounds, window_s = (1, 0.3) if quick else (3, 0.5)
+    rounds, window_s = (1, 0.3) if quick else (5, 0.5)
     windows: dict[int, list[Window]] = {count: [] for count in CLIENT_COUNTS}
     with Daemon() as daemon:
         for pusher in pushers:

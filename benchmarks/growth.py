@@ -9,7 +9,7 @@ from benchmarks.rounds import QUICK, Driver, Schedule, interleave
 from benchmarks.systems import SYSTEMS
 from benchmarks.workloads import SPARSE, Workload, equal_tensors
 
-SCHEDULE = Schedule(rounds=4, turn_s=0.2, warm_up_s=0.5)
+SCHEDULE = Schedule(rounds=8, turn_s=0.2, warm_up_s=0.5)
 PAIRS: dict[str, tuple[Workload, Workload]] = {
     "100 to 1,000 tensors": (equal_tensors(100), equal_tensors(1000)),
     "10 to 100 MB": (equal_tensors(1, 2_500_000), equal_tensors(1, 25_000_000)),

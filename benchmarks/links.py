@@ -22,27 +22,28 @@ ELEMENTS_PER_TENSOR = 16  # So few that bytes cost nothing beside a round trip.
 
 @dataclass(frozen=True)
 class Link:
+    steps: int  # A link that only the cores bound is noisy, and needs many.
     rate: str | None = None
     round_trip_s: float = 0.0
 
 
-LONG_LINK = Link(round_trip_s=0.05)
-LINKS = {"1 Gbit/s": Link(rate="1gbit"), "50 ms round trip": LONG_LINK}
+LONG_LINK = Link(steps=24, round_trip_s=0.05)
+LINKS = {"1 Gbit/s": Link(steps=4, rate="1gbit"), "50 ms round trip": LONG_LINK}
 
 
 def measure(systems: Sequence[str], *, quick: bool) -> dict[str, Any]:
     remote_systems = [name for name in ("tcp", "grpc") if name in systems]
-    schedule = Schedule(rounds=1 if quick else 4, turn_s=0, warm_up_s=0)
-    rates = {name: _compare(link, DENSE, remote_systems, schedule) for name, link in LINKS.items()}
+    rates = {name: _compare(link, DENSE, remote_systems, quick) for name, link in LINKS.items()}
     round_trips: dict[str, dict[str, float]] = {}
     for count in TENSOR_COUNTS:
         workload = equal_tensors(count, ELEMENTS_PER_TENSOR)
-        for name, summary in _compare(LONG_LINK, workload, remote_systems, schedule).items():
+        for name, summary in _compare(LONG_LINK, workload, remote_systems, quick).items():
             round_trips.setdefault(name, {})[str(count)] = summary["median_ms"] / 1e3 / LONG_LINK.round_trip_s
     return {"dense": rates, "round_trips": round_trips}
 
 
-def _compare(link: Link, workload: GroupWorkload, systems: list[str], schedule: Schedule) -> dict[str, Any]:
+def _compare(link: Link, workload: GroupWorkload, systems: list[str], quick: bool) -> dict[str, Any]:
+    schedule = Schedule(rounds=1 if quick else link.steps, turn_s=0, warm_up_s=0)
     # Behind the relay the servers listen on their namespace's loopback, so no client can go round it.
     host = "127.0.0.1" if link.round_trip_s else SERVER_IP
     with ExitStack() as stack:

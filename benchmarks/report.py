@@ -33,6 +33,7 @@ def describe_machine() -> dict[str, Any]:
         "cpu": next(models, platform.machine()),
         "cores": len(os.sched_getaffinity(0)),
         "versions": versions,
+        "congestion_control": Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip(),
     }
 
 
@@ -64,6 +65,8 @@ def write_docs(results: Results, page: Path = PAGE) -> None:
     machine = results["machine"]
     versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
     parts = [f"`{results['command']}` on {machine['cores']} cores of {machine['cpu']}, with {versions}."]
+    if control := machine.get("congestion_control"):
+        parts[0] += f" TCP's congestion control is `{control}`."
     if steps := {workload: systems for workload, systems in results.get("steps", {}).items() if systems}:
         from benchmarks import plot  # Only this needs Matplotlib.
 
