@@ -92,5 +92,6 @@ def soak(daemon, updates, reconnects):
 def assert_nothing_grew(daemon, before, after):
     assert after.anonymous_bytes < 1.05 * before.anonymous_bytes, (before, after)
     wait_until(lambda: Usage.of(daemon).descriptors <= before.descriptors)
-    # gRPC ends the spare threads of its pool when they have been idle for a while.
-    wait_until(lambda: Usage.of(daemon).threads <= before.threads, timeout_s=60)
+    # gRPC adds a thread to its pool when all are busy, and may keep it: its timer tick wakes them in turn.
+    allowed = before.threads + Counter(event_engine=before.threads["event_engine"])
+    wait_until(lambda: Usage.of(daemon).threads <= allowed)
