@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -58,12 +59,11 @@ def _attr(value):
 
 
 @contextmanager
-def kernels(checkpoint_root=None, memory_bytes=1 << 30):
+def kernels(checkpoint_root=None, memory_bytes=1 << 30, **limits):
+    limits = replace(Limits.for_machine(memory_bytes), **limits)
     inventory = Inventory(TASK, DeviceOptions(), memory_bytes, None)
     with asyncio.Runner() as runner:
         try:
-            yield Kernels(
-                runner, Runtime(str(TASK), inventory, Limits.for_machine(memory_bytes), Counters()), checkpoint_root
-            )
+            yield Kernels(runner, Runtime(str(TASK), inventory, limits, Counters()), checkpoint_root)
         finally:
             runner.run(inventory.close())

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from momentumd_protos.errors import FailedPrecondition, Unavailable
 
 APPLIED_PER_CLIENT_MAX = 100_000
+# A retry's age is stamped before it connects, is relayed, or lies in a stalled task's socket. This much more time
+# may pass before it arrives: twice a client's default timeout.
+TRANSIT_S_MAX = 120
 
 
 class ClientRecord:
@@ -44,7 +47,7 @@ class RetryRecord:
         self.clients: dict[str, ClientRecord] = {}  # The longest silent comes first.
         self.forgotten_s = -math.inf  # No record that has been dropped had an update later than this.
 
-    def is_applied(self, client: str, number: int, oldest_unfinished: int, age_s: float, now_s: float) -> bool:
+    def is_applied(self, client: str, number: int, oldest_unfinished: int, age_s: float, arrived_s: float) -> bool:
         """Raises if that cannot be known. `age_s` is zero at an update's first try, which cannot be a repeat."""
         record = self.clients.get(client)
         if record is not None:
@@ -56,8 +59,8 @@ class RetryRecord:
                 raise Unavailable(
                     f"update {number} is too far ahead of unfinished update {oldest_unfinished}", "OVERLOADED"
                 )
-        # The margin is for the time that this try has spent on the way.
-        if age_s and now_s - 2 * age_s - 1 <= (record.unknown_before_s if record else self.forgotten_s):
+        unknown_before_s = record.unknown_before_s if record else self.forgotten_s
+        if age_s and arrived_s - TRANSIT_S_MAX - age_s <= unknown_before_s:
             raise FailedPrecondition(
                 "this is a retry, but the record of its first try may have been dropped, so it is not applied; "
                 "raise --max-clients",

@@ -32,14 +32,16 @@ class Applier:
         self.history = History()
         self.replayed_s: float | None = None  # During recovery: when the request was first applied.
 
-    async def apply(self, request: Request, plan: Plan, timeout_s: float, data: ReplyData | None) -> Reply:
+    async def apply(
+        self, request: Request, plan: Plan, arrived_s: float, timeout_s: float, data: ReplyData | None
+    ) -> Reply:
         for at, holding in enumerate(plan.holdings):
             if not holding.lock.try_take():
                 await self._wait_for_lock(holding, plan.holdings[:at], timeout_s)
         keeper = self._store.keeper
         try:
             sender = _sender_of(request) if plan.changes else None
-            repeat = self._is_repeat(sender, plan)
+            repeat = self._is_repeat(sender, plan, arrived_s)
             work: Sequence[Work] = ()
             if repeat or (calls := plan.calls) is None:
                 calls = self._host.quick_calls(work := contents.work_for(plan, repeat))
@@ -95,7 +97,7 @@ class Applier:
         finally:
             self._counters.lock_waits.observe(time.monotonic() - started_s)
 
-    def _is_repeat(self, sender: Sender | None, plan: Plan) -> bool:
+    def _is_repeat(self, sender: Sender | None, plan: Plan, arrived_s: float) -> bool:
         """The last checks. A repeat has waited at the locks for any earlier try that was still running."""
         revisions = 0
         for holding in plan.holdings:
@@ -112,7 +114,7 @@ class Applier:
             client, number, oldest_unfinished, age_s = sender
             if len(client) > _CLIENT_ID_CHARS_MAX:
                 raise InvalidArgument(f"a client's id may have {_CLIENT_ID_CHARS_MAX} characters", "BAD_REQUEST")
-            if self.retries.is_applied(client, number, oldest_unfinished, age_s, time.time()):
+            if self.retries.is_applied(client, number, oldest_unfinished, age_s, arrived_s):
                 self._counters.repeats += 1
                 return True
         for step in plan.steps:

@@ -149,6 +149,7 @@ class Runtime:
         return Reply(versions=[op.version], stamps=[0])
 
     async def _run(self, request: Request, plan: Plan, carrier: Carrier, timeout_s: float) -> None:
+        arrived_s = time.time()  # Before any wait, which a retry's age does not include.
         await self._admit(plan, carrier, timeout_s)
         keeper, region = self.store.keeper if plan.writes else None, carrier.region
         if keeper and keeper.is_behind:
@@ -170,7 +171,7 @@ class Runtime:
                 self.staging.detach(memory)
                 memory, reply = None, reply_to(plan)
             else:
-                reply = await self.applier.apply(request, plan, timeout_s, data)
+                reply = await self.applier.apply(request, plan, arrived_s, timeout_s, data)
             if keeper and keeper.syncs_each:
                 await keeper.sync()
             await carrier.finish(data.rest() if data else [], reply)

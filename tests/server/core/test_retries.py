@@ -4,17 +4,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import momentumd as md
-from momentumd_server.core.retries import ClientRecord, RetryRecord
+from momentumd_server.core.retries import TRANSIT_S_MAX, ClientRecord, RetryRecord
 from tests.support import refused
+
+PAUSES_S, TRANSITS_S = st.floats(0.01, 300), st.floats(0, TRANSIT_S_MAX - 0.01)
 
 
 @settings(max_examples=300)
-@given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(1, 4), st.integers(0, 3), st.floats(0.01, 30))))
+@given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(1, 4), st.integers(0, 3), PAUSES_S, TRANSITS_S)))
 def test_no_order_of_tries_applies_an_update_twice(tries):
     record, applied, first_s, now_s = RetryRecord(clients_max=2), Counter(), {}, 0.0
-    for client, number, behind, pause_s in tries:
+    for client, number, behind, pause_s, transit_s in tries:
         now_s += pause_s
         age_s, oldest = now_s - first_s.setdefault((client, number), now_s), max(number - behind, 1)
+        now_s += transit_s
         try:
             if not record.is_applied(client, number, oldest, age_s, now_s):
                 applied[client, number] += 1
@@ -26,7 +29,7 @@ def test_no_order_of_tries_applies_an_update_twice(tries):
 
 
 def test_a_retry_whose_first_try_never_arrived_is_applied():
-    assert not RetryRecord(2).is_applied("a", 1, 1, age_s=5, now_s=100)
+    assert not RetryRecord(2).is_applied("a", 1, 1, age_s=5, arrived_s=100)
 
 
 def test_a_retry_from_a_forgotten_client_is_refused():
@@ -34,8 +37,8 @@ def test_a_retry_from_a_forgotten_client_is_refused():
     record.note("a", 1, 1, now_s=100)
     record.note("b", 1, 1, now_s=101)
     with refused(md.FailedPrecondition, "RETRY_RECORD_EXPIRED"):
-        record.is_applied("a", 1, 1, age_s=2, now_s=102)
-    assert not record.is_applied("a", 2, 2, age_s=2, now_s=200)
+        record.is_applied("a", 1, 1, age_s=2, arrived_s=102)
+    assert not record.is_applied("a", 2, 2, age_s=2, arrived_s=300)
 
 
 def test_finished_updates_are_not_remembered():
