@@ -30,7 +30,8 @@ _CACHED_BYTES_LEAST = 16 << 10
 
 def _variant(work: Work) -> tuple[object, ...]:
     """What selects a compiled kernel."""
-    return type(work), work.block.dtype, work.data.dtype, work.ids is None
+    kind = work.rule.kernel if isinstance(work, Update) else type(work)
+    return kind, work.block.dtype, work.data.dtype, work.ids is None
 
 
 class CpuBackend:

@@ -33,9 +33,9 @@ def _seen(array: Array) -> Array:
 
 
 @lru_cache(256)
-def _rule_arguments(rule: Rule, lr: float, step: int, scale: float, dtype: DType) -> tuple[int, Array]:
+def _numbers(rule: Rule, lr: float, step: int, scale: float, dtype: DType) -> Array:
     with np.errstate(over="ignore"):
-        return kernels.RULES.index(rule.kernel), np.array([scale, *rule.numbers(lr, step)], dtype)
+        return np.array([scale, *rule.numbers(lr, step)], dtype)
 
 
 def call_for(work: Work) -> Call:
@@ -48,12 +48,14 @@ def _update(work: Update) -> Call:
     block = work.block
     state, grad = _seen(block.memory.flat), _seen(work.data)
     parts = block.dtype.itemsize // state.itemsize
-    rule, numbers = _rule_arguments(work.rule, work.lr, work.step, work.scale, state.dtype)
+    numbers = _numbers(work.rule, work.lr, work.step, work.scale, state.dtype)
     stride = block.memory.stride * parts
     if work.ids is not None:
-        return partial(kernels.update_rows, rule, numbers, state, stride, block.width * parts, work.ids, grad)
+        update = kernels.for_rule(kernels.update_rows, work.rule.kernel)
+        return partial(update, numbers, state, stride, block.width * parts, work.ids, grad)
     out = grad[:0] if work.out is None else _seen(work.out)
-    return partial(kernels.update_dense, rule, numbers, state, stride, work.start * parts, grad, out)
+    update = kernels.for_rule(kernels.update_dense, work.rule.kernel)
+    return partial(update, numbers, state, stride, work.start * parts, grad, out)
 
 
 def _raw_momentum(work: RawMomentum) -> Call:

@@ -6,7 +6,9 @@ Numba has no half precision, so float16 arrives as uint16 and bfloat16 as int16.
 for a negative index would keep loops from being vectorised. Nothing here checks a bound.
 """
 
+import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -22,8 +24,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 u32: Any = np.uint32
 u64: Any = np.uint64
 f32: Any = np.float32
-
-RULES = ("momentum", "keras_momentum", "adagrad", "adam", "amsgrad", "average")  # In the order of `_apply`.
 
 # Kernels allocate nothing, so they need no reference counts, which cost an atomic operation for each row.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -42,6 +42,11 @@ def kernel(function: F) -> F:
 def part(function: F) -> F:
     """A piece of a kernel."""
     return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
+
+
+def loop(function: F) -> F:
+    """A piece with a loop in it. As a `part`, it would be vectorised once on its own, and again in its kernel."""
+    return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 
 
 # Precision
@@ -104,7 +109,7 @@ overload(widen, strict=False)(_widen)
 overload(narrow, strict=False)(_narrow)
 
 
-@part
+@loop
 def _copy(target: Array, to: Any, source: Array, at: Any, count: Any) -> None:
     for i in range(count):
         target[to + i] = narrow(widen(source[at + i]), target)
@@ -142,7 +147,7 @@ def _flushed(slot: Any, k: Array) -> Any:
     return k.dtype.type(0) if abs(slot) < np.finfo(k.dtype).tiny else slot
 
 
-@part
+@loop
 def _momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
     scale, lr, mu, nesterov, decay = k[0], k[1], k[2], k[3] != 0, k[4]
     for i in range(count):
@@ -153,7 +158,7 @@ def _momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: 
         state[at + i] = w - lr * (g + mu * a if nesterov else a)
 
 
-@part
+@loop
 def _keras_momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
     scale, lr, mu, nesterov, decay = k[0], k[1], k[2], k[3] != 0, k[4]
     for i in range(count):
@@ -164,7 +169,7 @@ def _keras_momentum(k: Array, state: Array, at: Any, stride: Any, grad: Array, s
         state[at + i] = w + (mu * v - step if nesterov else v)
 
 
-@part
+@loop
 def _adagrad(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
     scale, lr, decay, initial, eps = k[0], k[1], k[2], k[3], k[4]
     for i in range(count):
@@ -175,7 +180,7 @@ def _adagrad(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: A
         state[at + i] = w - lr * (g / (np.sqrt(total + initial) + eps))
 
 
-@part
+@loop
 def _adam(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any, amsgrad: bool) -> None:
     scale, rate, mix, beta, mix_squares, unbias, eps, decay, shrink = (
         k[0],
@@ -201,39 +206,63 @@ def _adam(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any,
         state[at + i] = w * shrink - rate * (m / (np.sqrt(v) * unbias + eps))
 
 
-@part
-def _apply(rule: int, k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
-    if rule == 0:
-        _momentum(k, state, at, stride, grad, start, count)
-    elif rule == 1:
-        _keras_momentum(k, state, at, stride, grad, start, count)
-    elif rule == 2:
-        _adagrad(k, state, at, stride, grad, start, count)
-    elif rule in (3, 4):
-        _adam(k, state, at, stride, grad, start, count, rule == 4)
-    else:
-        for i in range(count):
-            state[at + i] -= widen(grad[start + i])
+@loop
+def _plain_adam(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
+    _adam(k, state, at, stride, grad, start, count, False)
 
 
-@kernel
-def update_dense(rule: int, k: Array, state: Array, stride: int, at: int, grad: Array, out: Array) -> None:
+@loop
+def _amsgrad(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
+    _adam(k, state, at, stride, grad, start, count, True)
+
+
+@loop
+def _average(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
+    for i in range(count):
+        state[at + i] -= widen(grad[start + i])
+
+
+_RULES: dict[str, Any] = {
+    "momentum": _momentum,
+    "keras_momentum": _keras_momentum,
+    "adagrad": _adagrad,
+    "adam": _plain_adam,
+    "amsgrad": _amsgrad,
+    "average": _average,
+}
+
+
+def _apply(k: Array, state: Array, at: Any, stride: Any, grad: Array, start: Any, count: Any) -> None:
+    """Stands for a rule; see `for_rule`."""
+
+
+@functools.cache
+def for_rule(update: Callable[..., None], rule: str) -> Callable[..., None]:
+    """The kernel of `update_dense` or `update_rows` for one rule. One for all rules takes far longer to compile.
+
+    It is a copy with globals of its own, since Numba never finds a closure over a function in its cache.
+    """
+    copy = FunctionType(update.__code__, globals() | {"_apply": _RULES[rule]})
+    copy.__qualname__ = f"{update.__name__}_{rule}"  # Names its files in the cache.
+    return kernel(copy)
+
+
+def update_dense(k: Array, state: Array, stride: int, at: int, grad: Array, out: Array) -> None:
     """`out` is empty, or gets the new values."""
     for start in range(0, grad.size, _TILE):
         count = u64(min(_TILE, grad.size - start))
-        _apply(rule, k, state, u64(at + start), u64(stride), grad, u64(start), count)
+        _apply(k, state, u64(at + start), u64(stride), grad, u64(start), count)
         if out.size:
             _copy(out, u64(start), state, u64(at + start), count)
 
 
-@kernel
-def update_rows(rule: int, k: Array, state: Array, stride: int, width: int, ids: Array, grad: Array) -> None:
+def update_rows(k: Array, state: Array, stride: int, width: int, ids: Array, grad: Array) -> None:
     planes, line = state.size // stride, u64(_LINE_BYTES // state.itemsize)
     for i in range(ids.size):
         if i + _ROWS_AHEAD < ids.size:
             for plane in range(planes):
                 _prefetch_row(state, u64(plane * stride + ids[i + _ROWS_AHEAD] * width), u64(width), line)
-        _apply(rule, k, state, u64(ids[i] * width), u64(stride), grad, u64(i * width), u64(width))
+        _apply(k, state, u64(ids[i] * width), u64(stride), grad, u64(i * width), u64(width))
 
 
 @kernel
