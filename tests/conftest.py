@@ -20,6 +20,7 @@ from tests.support.daemons import Daemons  # noqa: E402
 # A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # Or TensorFlow's graphs and error codes would depend on the CPU.
 for variable in [each for each in os.environ if each == "TF_CONFIG" or each.startswith("MOMENTUMD_")]:
     del os.environ[variable]
 

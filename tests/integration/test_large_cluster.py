@@ -10,21 +10,20 @@ from tests.support.arrays import ones
 from tests.support.daemons import fetch, has_ended, metric, metrics_port, tf_config, xla_children
 
 TASKS = 32
+STARTING_AT_ONCE = 8  # On two slow cores, all together would keep the first from being ready for over a minute.
 # Each emulated TPU takes a process with JAX in it, so only these tasks have one. benchmarks.scaling gives one to all.
 WITH_TPU = [0, 10, 21, 31]
 
 
 def test_thirty_two_tasks_list_their_devices_step_a_group_and_shut_their_tpus_down(daemons, connect):
     jobs = {"ps": [daemons.address() for _ in range(TASKS)]}
-    tasks = [
-        daemons.start(
-            *("--metrics-port", 0, "--spin", 0, *(["--emulate", "tpu=1"] if index in WITH_TPU else [])),
-            env=tf_config(jobs, index=index),
-        )
-        for index in range(TASKS)
-    ]
-    for task in tasks:
-        task.ready()
+    tasks = []
+    for first in range(0, TASKS, STARTING_AT_ONCE):
+        for index in range(first, first + STARTING_AT_ONCE):
+            flags = ["--metrics-port", 0, "--spin", 0, *(["--emulate", "tpu=1"] if index in WITH_TPU else [])]
+            tasks.append(daemons.start(*flags, env=tf_config(jobs, index=index)))
+        for task in tasks[first:]:
+            task.ready()
     client = connect(tasks[17].address, timeout_s=90)
     assert [each.name for each in client.list_devices("cpu")] == [device_name(index) for index in range(TASKS)]
     assert [each.name for each in client.list_devices()] == [device_name(index, "TPU:0") for index in WITH_TPU]

@@ -19,7 +19,6 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "-1",
     "JAX_PLATFORMS": "cpu",
     "KERAS_BACKEND": "tensorflow",
-    "TF_ENABLE_ONEDNN_OPTS": "0",  # Or the graphs on the wire would depend on the CPU.
     "no_grpc_proxy": "127.0.0.1,localhost",
 }
 _forks = multiprocessing.get_context("forkserver")
