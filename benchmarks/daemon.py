@@ -6,10 +6,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from benchmarks.processes import Child, free_ports
+from benchmarks.processes import Child, reserve_port
 
 READY_TIMEOUT_S = 120  # A first start compiles the kernels.
 
@@ -25,7 +26,8 @@ class Daemon(Child):
     """One task, ready to serve once its `with` block is entered."""
 
     def __init__(self, flags: Sequence[str] = (), *, address: str = "", prefix: Sequence[str] = ()):
-        self.address = address or f"127.0.0.1:{free_ports(1)[0]}"
+        self._reserved = ExitStack()
+        self.address = address or f"127.0.0.1:{reserve_port(self._reserved)}"
         serve = [sys.executable, "-m", "momentumd_server", "serve", "--listen", self.address, "--insecure"]
         self._started_s = time.perf_counter()
         super().__init__([*prefix, *serve, *flags], stdout=subprocess.PIPE)
@@ -42,3 +44,7 @@ class Daemon(Child):
             raise
         self.ready_s = time.perf_counter() - self._started_s
         return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._reserved:
+            super().__exit__(*exception)

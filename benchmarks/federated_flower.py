@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.federated_work import LR, MOMENTUM, TRAINER_WEIGHTS, Outcome, Work, sample
-from benchmarks.processes import Remote, free_ports
+from benchmarks.processes import Remote, reserve_port
 
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}  # Flower reads them on import.
 
@@ -89,8 +89,8 @@ def _wait_for_listener(port: int) -> None:
 
 
 def run(work: Work) -> Outcome:
-    (port,) = free_ports(1)
     with ExitStack() as stack:
+        port = reserve_port(stack)
         server = stack.enter_context(Remote(Server, work, port))
         trainers = [stack.enter_context(Remote(Trainer, work, port, each)) for each in range(len(TRAINER_WEIGHTS))]
         for remote in [server, *trainers]:

@@ -25,10 +25,12 @@ class ChildFailed(Exception):
     pass
 
 
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+def reserve_port(stack: contextlib.ExitStack) -> int:
+    """A loopback port that a server may bind, and that the system gives to nobody else until `stack` closes."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return int(holder.getsockname()[1])
 
 
 class Child:

@@ -11,7 +11,6 @@ import http.client
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -23,7 +22,7 @@ import numpy as np
 import psutil
 
 import momentumd as md
-from benchmarks.processes import CHILD_ENVIRONMENT, Child
+from benchmarks.processes import CHILD_ENVIRONMENT, Child, reserve_port
 from momentumd_protos.layout import Manifest
 from momentumd_protos.layout_codec import decode_manifest, encode_manifest
 from momentumd_protos.v1.master_pb2 import ClusterRequest
@@ -167,16 +166,8 @@ def measure_manifest() -> dict[str, float]:
 def measure_lone_survivor() -> dict[str, float]:
     """One real daemon in a cluster of MANY_TASKS, whose other addresses refuse connections."""
     with ExitStack() as cleanup:
-        addresses = []
-        for _ in range(MANY_TASKS):
-            holder = cleanup.enter_context(socket.socket())
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            holder.bind(("127.0.0.1", 0))
-            addresses.append(f"127.0.0.1:{holder.getsockname()[1]}")
-        spare = cleanup.enter_context(socket.socket())
-        spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
+        addresses = [f"127.0.0.1:{reserve_port(cleanup)}" for _ in range(MANY_TASKS)]
+        port = reserve_port(cleanup)
         config = json.dumps({"cluster": {"ps": addresses}, "task": {"type": "ps", "index": 0}})
         serve = [sys.executable, "-m", "momentumd_server", "serve", "--metrics-port", str(port)]
         daemon = cleanup.enter_context(Child(["env", f"TF_CONFIG={config}", *serve], stdout=subprocess.PIPE)).process

@@ -18,7 +18,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from benchmarks.daemon import Daemon
-from benchmarks.processes import Child, Remote, free_ports
+from benchmarks.processes import Child, Remote, reserve_port
 from benchmarks.workloads import (
     LR,
     MOMENTUM,
@@ -36,7 +36,7 @@ v1 = tf.compat.v1
 
 
 def start(workload: Workload, stack: ExitStack, *, on_momentumd: bool = False, own_master: bool = False) -> Trainer:
-    ps, worker = (f"127.0.0.1:{port}" for port in free_ports(2))
+    ps, worker = (f"127.0.0.1:{reserve_port(stack)}" for _ in range(2))
     cluster = {"ps": [ps], "worker": [worker]} if own_master else {"ps": [ps]}
     _start_ps(cluster, stack, on_momentumd)
     target = _serve(cluster, "worker").target if own_master else f"grpc://{ps}"
@@ -61,8 +61,8 @@ def _start_ps(cluster: dict[str, list[str]], stack: ExitStack, on_momentumd: boo
 class IdleMemory:
     def measure_mb(self, on_momentumd: bool) -> float:
         """After a session has updated a small variable, since momentumd loads its TensorFlow services only then."""
-        address = f"127.0.0.1:{free_ports(1)[0]}"
         with ExitStack() as stack:
+            address = f"127.0.0.1:{reserve_port(stack)}"
             server = _start_ps({"ps": [address]}, stack, on_momentumd)
             with tf.Graph().as_default(), v1.Session(f"grpc://{address}") as session:
                 _Group(session, SMALL, "ps").push(SMALL.initial())

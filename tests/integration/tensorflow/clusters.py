@@ -12,7 +12,7 @@ import sys
 import traceback
 from contextlib import ExitStack, suppress
 
-from benchmarks.processes import free_ports
+from benchmarks.processes import reserve_port
 from tests.support import wait_until
 
 ENVIRONMENT = {
@@ -52,8 +52,7 @@ def _is_listening(address):
 class Cluster(ExitStack):
     def __init__(self, counts, folder, *, standalone=False, stock_ps=False, flags=()):
         super().__init__()
-        ports = iter(free_ports(sum(counts.values())))
-        self.jobs = {job: [f"127.0.0.1:{next(ports)}" for _ in range(count)] for job, count in counts.items()}
+        self.jobs = {job: [f"127.0.0.1:{reserve_port(self)}" for _ in range(count)] for job, count in counts.items()}
         self.folder = folder
         self.processes = {}
         self._standalone, self._stock_ps, self._flags = standalone, stock_ps, flags

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import momentumd as md
-from benchmarks.processes import free_ports
 from tests.integration.tensorflow.clusters import Cluster
 from tests.support import MIB, refused, wait_until
-from tests.support.daemons import cli_json, fetch
+from tests.support.daemons import cli_json, fetch, port_of
 
 ROOT = "--checkpoint-root={folder}"
 
@@ -170,8 +169,8 @@ def test_a_partial_run_under_a_stock_master_is_refused_and_never_hangs(tasks):
         assert "partial runs" in message
 
 
-def test_an_open_session_shows_in_the_metrics_and_keeps_an_idle_daemon_alive(tmp_path):
-    (port,) = free_ports(1)
+def test_an_open_session_shows_in_the_metrics_and_keeps_an_idle_daemon_alive(tmp_path, daemons):
+    port = port_of(daemons.address())
     with Cluster({"ps": 1}, tmp_path, flags=["--exit-when-idle=0.5", f"--metrics-port={port}"]) as cluster:
         steps, daemon = cluster.client(program, "pausing_in_a_session"), cluster.processes["ps", 0]
         next(steps)
