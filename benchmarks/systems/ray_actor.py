@@ -15,6 +15,7 @@ from typing import Any
 # Ray reads these when it is imported. The first keeps it on loopback, with no search for an outside address.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # As for the other servers; the default is 15.
 
 import numpy as np
 import ray

@@ -26,6 +26,7 @@ def start_nodes(module):
     # The first of Ray's variables stops its search for an outside address.
     os.environ.update(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
+    os.environ.update(RAY_worker_niceness="0")  # At Ray's default of 15, the tests that run alongside starve it.
     from ray.cluster_utils import Cluster  # Ray reads its variables when it is imported.
 
     sizes = {"num_cpus": 2, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100_000_000}
