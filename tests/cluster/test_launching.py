@@ -1,10 +1,12 @@
 import json
 import signal
+import subprocess
 import sys
 
 import pytest
 
-from tests.support.daemons import MOMENTUMD, assert_bad_configuration, cli, tf_config
+from tests.support import wait_until
+from tests.support.daemons import MOMENTUMD, assert_bad_configuration, cli, metric, tf_config
 
 PRINT_CONFIG = "import os, sys; print(os.environ['TF_CONFIG']); print(sys.argv[1:]); sys.exit(7)"
 
@@ -28,6 +30,21 @@ def test_sigterm_reaches_the_trainer(trainer, daemons):
     launcher.read_line()
     launcher.popen.terminate()
     assert launcher.exit_code() == 128 + signal.SIGTERM
+
+
+def test_late_daemon_ends_with_the_job_however_brief_the_trainer_is(daemons):
+    jobs = {"ps": [daemons.address(), daemons.address()], "worker": ["a:1"]}
+
+    def launch(job, index):
+        flags = ["--exit-when-idle=1", "--metrics-port=0"]
+        return daemons.spawn(*MOMENTUMD, "launch", *flags, "--", "true", env=tf_config(jobs, job, index))
+
+    early, trainer = launch("ps", 0).ready(), launch("worker", 0)
+    wait_until(lambda: metric(early.log(), "grpc_server_handled_total", grpc_method="Attend"))
+    with pytest.raises(subprocess.TimeoutExpired):
+        early.popen.wait(3)  # Past its idle time.
+    late = launch("ps", 1)
+    assert [each.exit_code() for each in (trainer, early, late)] == [0, 0, 0]
 
 
 def test_missing_program_is_a_one_line_error(trainer):

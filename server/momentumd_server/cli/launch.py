@@ -49,7 +49,8 @@ def launch(
     target = next(str(address) for each, address in source.cluster.tasks.items() if each.job in daemon_jobs)
     os.environ.update(_credentials(flags), TF_CONFIG=format_tf_config(source.cluster, task), MOMENTUMD_TARGET=target)
     # Under --exit-when-idle this client keeps the daemons for just as long as the trainer runs, whatever it does.
-    with momentumd.connect(timeout_s=_START_TIMEOUT_S):
+    with momentumd.connect(timeout_s=_START_TIMEOUT_S) as client:
+        client.list_devices()  # Waits for every daemon: one that came after the others had gone would never exit.
         status = _run(command)
     sys.exit(status if status >= 0 else 128 - status)
 
