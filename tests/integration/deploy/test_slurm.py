@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -15,6 +16,8 @@ from tests.support.machines import REPOSITORY, Network
 SCRIPT = REPOSITORY / "deploy/slurm/train.sbatch"
 USER = 1000
 WORK = "/shared/Zoë's runs"
+# Holds a trainer until `Slurm.release`, so that the job outlasts the test's probes and the start of its slowest task.
+HELD = ("sh", "-c", 'touch "held-$SLURM_PROCID"; until [ -e released ]; do sleep 0.1; done; exec "$@"', "sh")
 
 
 def configuration(nodes):
@@ -74,6 +77,21 @@ class Slurm:
         env = {"IDLE_SECONDS": "1", "PYTHONPATH": REPOSITORY} | env
         return self.run("sbatch", "--parsable", *options.split(), SCRIPT, *command, **env).strip()
 
+    def await_held(self, job, trainers):
+        with self._showing_output(job):
+            wait_until(lambda: len(list(self.work.glob("held-*"))) == trainers, timeout_s=90)
+
+    def release(self):
+        (self.work / "released").touch()
+
+    @contextmanager
+    def _showing_output(self, job):
+        try:
+            yield
+        except AssertionError as error:
+            error.add_note(self.output(job))
+            raise
+
     def output(self, job):
         path = self.work / f"slurm-{job}.out"
         return path.read_text() if path.exists() else ""
@@ -90,7 +108,8 @@ class Slurm:
             time.sleep(0.2)  # Each look starts a process.
             return re.search(r"JobState=(COMPLETED|FAILED|CANCELLED)", self.run("scontrol", "show", "job", job))
 
-        state = wait_until(ended, timeout_s=90)[1]
+        with self._showing_output(job):
+            state = wait_until(ended, timeout_s=90)[1]
         assert self.head.run("pgrep", "--uid", USER).stdout == ""
         return state
 
@@ -102,8 +121,9 @@ def one_node(tmp_path_factory):
 
 
 def test_script_trains_securely_ends_its_daemons_and_leaves_state_for_the_next_job(one_node):
-    job = one_node.submit("--ntasks=4", sys.executable, "-m", "examples.trainer", "--steps=150", RUN_DIR="run")
-    wait_until(lambda: len(one_node.daemons(job)) == 2, timeout_s=60)
+    job = one_node.submit("--ntasks=4", *HELD, sys.executable, "-m", "examples.trainer", "--steps=150", RUN_DIR="run")
+    one_node.await_held(job, trainers=2)
+    wait_until(lambda: len(one_node.daemons(job)) == 2)
     target = re.search(r"MOMENTUMD_TARGET=(\S+)", one_node.output(job))[1]
     stranger = one_node.head.run("momentumd", "devices", "--target", target, f"--tls-ca={WORK}/run/keys/ca.pem")
     assert "token" in stranger.stderr
@@ -111,6 +131,7 @@ def test_script_trains_securely_ends_its_daemons_and_leaves_state_for_the_next_j
     assert one_node.head.http_status("node1", first_port, "/targets") == 200
     assert [one_node.head.http_status("node1", first_port + place, "/metrics") for place in (0, 1)] == [200, 200]
 
+    one_node.release()
     assert one_node.ending(job) == "COMPLETED", one_node.output(job)
     assert max(map(int, re.findall(r"accuracy \S+ after (\d+) updates", one_node.output(job)))) == 300
     assert sorted(each.name for each in (one_node.work / "run/state").iterdir()) == ["ps-0", "ps-1"]
@@ -132,7 +153,9 @@ def test_node_lists_expand_as_slurm_expands_them(one_node, nodes):
 
 def test_tasks_on_two_nodes_agree_on_the_cluster_and_need_not_connect(network):
     slurm = Slurm(network, ["node09", "node10"])
-    job = slurm.submit("--nodes=2 --ntasks=5 --ntasks-per-node=3", "sh", "-c", 'echo "$(hostname) $TF_CONFIG"')
+    job = slurm.submit("--nodes=2 --ntasks=5 --ntasks-per-node=3", *HELD, "sh", "-c", 'echo "$(hostname) $TF_CONFIG"')
+    slurm.await_held(job, trainers=3)
+    slurm.release()
     assert slurm.ending(job) == "COMPLETED", slurm.output(job)
     output = slurm.output(job)
     trainers = [(host, json.loads(config)) for host, config in re.findall(r"^\d: (\w+) (\{.*)", output, re.MULTILINE)]
