@@ -88,6 +88,11 @@ class GroupBase(Stored[GroupHandle]):
         """None if each gradient is applied as it arrives."""
         return self._handle.manifest.spec.rounds
 
+    @property
+    def compression(self) -> str | None:
+        """How gradients and their answers travel in rounds: "int8", "int4", "sparse", or None."""
+        return self._handle.manifest.spec.compression
+
     def detach(self) -> None:
         """Has rounds with no size stop waiting for this trainer, until its next step."""
         self._handle.participant.detach()

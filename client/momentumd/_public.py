@@ -6,7 +6,7 @@ from momentumd._objects.bags import Bags
 from momentumd._objects.buffers import Buffers
 from momentumd._objects.group import Values
 from momentumd._objects.parts import Share, Slice
-from momentumd._objects.rounds import LateGradientWarning, Round
+from momentumd._objects.rounds import LateGradientWarning, Round, TrainerRecord
 from momentumd._transport.links import Route
 from momentumd.client import Client, Follower, Group, Prefetch, Table, Variable, connect
 from momentumd.local import LocalCluster
@@ -63,6 +63,7 @@ __all__ = [
     "Share",
     "Slice",
     "Table",
+    "TrainerRecord",
     "Unauthenticated",
     "Unavailable",
     "Values",

@@ -144,10 +144,14 @@ class Group(GroupBase):
         out: Mapping[str, Any] | None = None,
         partial: bool = False,
         newer_than: int | None = None,
+        held: bool = False,
         timeout_s: float | None = None,
     ) -> Values:
-        """The second half of `step`. With `newer_than`, it first waits for a later version."""
-        return self._handle.pull(out, newer_than, self._deadline(timeout_s), partial)
+        """The second half of `step`. With `newer_than`, it first waits for a later version.
+
+        The values are exact. With `held`, those of a group with compression are the ones that `step` gives trainers.
+        """
+        return self._handle.pull(out, newer_than, self._deadline(timeout_s), partial, held)
 
     def assign(
         self, values: Mapping[str, Any], *, if_version: int | None = None, timeout_s: float | None = None
@@ -177,11 +181,12 @@ class Group(GroupBase):
         rules: Mapping[str, Rule] | None = None,
         rounds: Rounds | Literal[False] | None = None,
         max_staleness: int | Literal[False] | None = None,
+        compression: str | Literal[False] | None = None,
         reset_slots: bool = False,
         timeout_s: float | None = None,
     ) -> None:
         """Changes what is given, between updates; False turns it off. A rule of another kind starts with new slots."""
-        configure(self._handle, self._deadline(timeout_s), rule, rules, rounds, max_staleness, reset_slots)
+        configure(self._handle, self._deadline(timeout_s), rule, rules, rounds, max_staleness, reset_slots, compression)
 
 
 class Table(TableBase):
@@ -440,6 +445,7 @@ class Client:
         max_staleness: int | None = None,
         allow_nonfinite: bool | None = None,
         wire_dtype: str | None = None,
+        compression: str | None = None,
         aliases: Mapping[str, str] | None = None,
         warm_start: str | None = None,
         timeout_s: float | None = None,
@@ -449,6 +455,7 @@ class Client:
         `rules` maps shell-style patterns to rules; the first that matches a name replaces `rule` for it.
         Gradients with NaN or infinity are refused unless the group was made with `allow_nonfinite`.
         With `wire_dtype="bfloat16"`, this handle's steps and pushes move float32 tensors in half the bytes.
+        In rounds, a `compression` of "int8", "int4" or "sparse" shrinks all trainers' gradients and their answers.
         `aliases` maps further names to tensors' own, and an export has both. With `warm_start`, a new group takes
         the values, slots and counts of steps of the tensors that it shares with that one.
         """
@@ -462,6 +469,7 @@ class Client:
             device=device_text(device),
             allow_nonfinite=allow_nonfinite,
             wire_dtype=wire_dtype,
+            compression=compression,
             rounds=rounds,
             max_staleness=max_staleness,
             aliases=aliases,

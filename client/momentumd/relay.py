@@ -38,6 +38,8 @@ def manifest_of(stored: Group | Table) -> Manifest:
 
 
 class _Unattended(RemoteCluster):
+    has_memory = False
+
     def warn(self, warning: Warning) -> None:
         """The caller reads it from the reply."""
 

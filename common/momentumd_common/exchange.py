@@ -117,6 +117,15 @@ class Exchange:
         op.reads.add(shard=shard, count=count, dtype=dtypes.NUMBER[out.dtype], at=at, ids_at=ids_at)
         self.receive.append((at, out))
 
+    def write_span(self, op: Op, span: Span, data: Array) -> None:
+        op.writes.append(span)
+        op.writes[-1].at = self._attach([data])
+
+    def read_span(self, op: Op, span: Span, out: Array) -> None:
+        op.reads.append(span)
+        op.reads[-1].at = at = self.reserve(out.nbytes)
+        self.receive.append((at, out))
+
     def pool(self, op: Op, shard: int, sums: Array, ids: Array, ends: Array, weights: Array | None) -> None:
         """Reads `sums` if the op is a READ, and otherwise writes them. They have one row for each of `ends`."""
         index = np.concatenate([each.view(dtypes.BYTE) for each in (ids, ends, weights) if each is not None])

@@ -9,8 +9,8 @@ from momentumd_common import dtypes
 from momentumd_common.dtypes import DType
 from momentumd_common.errors import InvalidArgument
 from momentumd_common.keys import DIM_MAX, ROW_OVERHEAD_BYTES, Keys
-from momentumd_common.rounds import Rounds, checked_count
-from momentumd_common.rules import Rule
+from momentumd_common.rounds import COMPRESSIONS, Rounds, checked_count
+from momentumd_common.rules import Rule, trains
 
 NAME_CHARS_MAX = 1024
 RANK_MAX = 32
@@ -120,6 +120,7 @@ class ObjectSpec:
     rounds: Rounds | None = None
     max_staleness: int | None = None
     keys: Keys | None = None
+    compression: str | None = None
 
     def __post_init__(self) -> None:
         tensors = [tensor for bucket in self.buckets for tensor in bucket.tensors]
@@ -149,6 +150,15 @@ class ObjectSpec:
             raise InvalidArgument(
                 "a group takes either rounds or max_staleness; other objects take neither", "BAD_ROUNDS"
             )
+        if self.compression is not None and (self.compression not in COMPRESSIONS or self.kind is not Kind.GROUP):
+            raise InvalidArgument(
+                f"a group's compression is one of {', '.join(COMPRESSIONS)}, not {self.compression!r:.60}", "BAD_SPEC"
+            )
+
+    def compresses(self, bucket: int) -> bool:
+        """Whether a bucket travels compressed in rounds. What is averaged, frozen or of higher precision does not."""
+        chosen = self.buckets[bucket]
+        return bool(self.compression) and trains(chosen.rule) and self.stored_dtype(chosen) == dtypes.FLOAT32
 
     def _check_keyed(self) -> None:
         if self.kind is not Kind.TABLE or len(self.shape) != 2 or self.shape[0]:

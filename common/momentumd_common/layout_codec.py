@@ -57,7 +57,9 @@ def _decode_keys(message: pb.Keys) -> Keys:
 
 
 def decode_rounds(message: pb.Rounds) -> Rounds:
-    return Rounds(message.size or None, message.quorum or None, message.grace_s, message.timeout_s or 3600)
+    clip_each = message.clip_each if message.HasField("clip_each") else None
+    size, quorum = message.size or None, message.quorum or None
+    return Rounds(size, quorum, message.grace_s, message.timeout_s or 3600, message.max_lateness, clip_each)
 
 
 def encode_spec(spec: ObjectSpec) -> pb.ObjectSpec:
@@ -67,6 +69,7 @@ def encode_spec(spec: ObjectSpec) -> pb.ObjectSpec:
         rounds=pb.Rounds(**vars(spec.rounds)) if spec.rounds else None,
         max_staleness=spec.max_staleness,
         keys=_encode_keys(spec.keys) if spec.keys else None,
+        compression=spec.compression,
     )
     for bucket in spec.buckets:
         message.buckets.add(
@@ -95,7 +98,8 @@ def decode_spec(message: pb.ObjectSpec) -> ObjectSpec:
     max_staleness = message.max_staleness if message.HasField("max_staleness") else None
     rounds = decode_rounds(message.rounds) if message.HasField("rounds") else None
     keys = _decode_keys(message.keys) if message.HasField("keys") else None
-    return ObjectSpec(Kind(message.kind), buckets, message.allow_nonfinite, rounds, max_staleness, keys)
+    compression = message.compression or None
+    return ObjectSpec(Kind(message.kind), buckets, message.allow_nonfinite, rounds, max_staleness, keys, compression)
 
 
 def encode_manifest(manifest: Manifest) -> pb.Manifest:

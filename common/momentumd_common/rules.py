@@ -284,6 +284,14 @@ def checked_rule(rule: object) -> Rule | None:
 
 def clip_scale(rule: Rule | None, squared_norm: float) -> float:
     """What to multiply a gradient by, as in torch.nn.utils.clip_grad_norm_."""
-    if rule is None or rule.clip_norm is None or not math.isfinite(squared_norm):
+    return scale_to(rule.clip_norm if rule else None, squared_norm)
+
+
+def scale_to(norm: float | None, squared_norm: float) -> float:
+    if norm is None or not math.isfinite(squared_norm):
         return 1.0
-    return min(rule.clip_norm / (math.sqrt(squared_norm) + 1e-6), 1.0)
+    return min(norm / (math.sqrt(squared_norm) + 1e-6), 1.0)
+
+
+def trains(rule: Rule | None) -> bool:
+    return rule is not None and not isinstance(rule, Average)

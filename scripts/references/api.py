@@ -24,7 +24,7 @@ INSTANCES = {
 def names() -> str:
     public = {name: getattr(md, name) for name in md.__all__ if name not in ("__version__", "aio")}
     errors = {name for name, each in public.items() if inspect.isclass(each) and issubclass(each, Exception)}
-    results = {"Buffers", "Device", "KeyCounts", "Round", "Route", "Values"}
+    results = {"Buffers", "Device", "KeyCounts", "Round", "Route", "TrainerRecord", "Values"}
     called = public.keys() - errors - results - {"Client", "Group", "Table", "Variable", "Follower", "Prefetch", "Rule"}
     sections = {
         "Functions and settings": [(_call(f"md.{name}", public[name]), public[name]) for name in sorted(called)],

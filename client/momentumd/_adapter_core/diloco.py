@@ -1,22 +1,26 @@
 """A trainer that takes many steps alone, and then one together."""
 
+import time
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 import momentumd as md
 from momentumd._adapter_core.fingerprint import digest_of
+from momentumd._adapter_core.fragments import Fragment, cut
 from momentumd._adapter_core.group_setup import Wanted
+from momentumd._adapter_core.pace import Pace
+from momentumd._adapter_core.packing import Unpacker, packed, packed_text, text_in
 from momentumd._adapter_core.replica import Lr, Replica
 from momentumd._adapter_core.trainer import Trainer
-from momentumd_common.dtypes import Array
+from momentumd_common.dtypes import BYTE, FLOAT32, Array
 
 OUTER_RULE = md.Momentum(lr=0.7, momentum=0.9, nesterov=True)  # DiLoCo's.
+SPARSE_RULE = md.Momentum(lr=1.0, momentum=0)  # Residuals already delay a step, and with momentum too a run diverges.
 
-
-def checked_count(count: int, what: str) -> int:
-    if not isinstance(count, int) or count < 1:
-        raise md.InvalidArgument(f"{what} must be 1 or more, not {count!r}", "BAD_SPEC")
-    return count
+_DIGEST_BYTES = 16
 
 
 def wanted_for_diloco(
@@ -26,7 +30,7 @@ def wanted_for_diloco(
     options: dict[str, Any],
 ) -> Wanted:
     """Without rounds every trainer's outer step is applied, which overshoots. So that has to be asked for."""
-    if_new: dict[str, Any] = {"rule": OUTER_RULE}
+    if_new: dict[str, Any] = {"rule": SPARSE_RULE if options.get("compression") == "sparse" else OUTER_RULE}
     if rounds is None and options.get("max_staleness") is None:
         if_new["rounds"] = md.Rounds()
     return Wanted(rule, rules, options | ({} if rounds is None else {"rounds": rounds}), if_new)
@@ -38,21 +42,67 @@ class Position(NamedTuple):
     steps: int
     digest: str  # Of the round's start and the trainer's own weights. Empty if it has taken no step.
 
+    def __str__(self) -> str:
+        return f"{self.steps} {self.digest}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Position":
+        steps, _, digest = text.partition(" ")
+        if not steps.isdecimal():
+            raise md.InvalidArgument("this state_dict is not a DiLoCo trainer's", "FOREIGN_STATE")
+        return cls(int(steps), digest)
+
 
 class InnerSteps(Trainer):
-    def __init__(self, replica: Replica, inner_steps: int) -> None:
+    def __init__(self, replica: Replica, pace: Pace) -> None:
         super().__init__(replica)
-        self.inner_steps = checked_count(inner_steps, "inner_steps")
+        self.pace = pace
         self.steps = 0
+        self._slot_ends_s = time.monotonic() + pace.slot_s
+        self._cut: tuple[list[str], list[Fragment]] = [], cut([], pace.fragments)
         self._trained_in_round: frozenset[str] = frozenset()
         self._expected: Position | None = None  # If the weights that get loaded are these, the round goes on.
         self._is_resuming = False  # That position is a checkpoint's.
         self._set_aside: tuple[str, ...] = ()  # The model's own values of these are in `replica.sent`.
 
+    @property
+    def version(self) -> int:
+        """Of the values that this trainer has last taken in."""
+        return self.group.version
+
+    @property
+    def is_sending(self) -> bool:
+        return False
+
+    def stop_sending(self) -> None:
+        """Gives up whatever is on its way."""
+
+    def enter(self) -> bool:
+        self.stop_sending()
+        replica, was_restored = self.replica, False
+        # A whole copy is slow on a thin link, and a run that is under way must not wait for it. Changes are quick.
+        if self.group.compression and self.group.rounds and not replica.is_whole and self._has_begun():
+            was_restored = replica.fetch()
+        was_restored |= super().enter()
+        self.start_round()
+        self._fall_in()
+        return was_restored
+
+    def _has_begun(self) -> bool:
+        state = self.replica.link.open_round(unless=("WRONG_MODE", "RESTORED"))
+        return bool(state and state.version)
+
+    def _fall_in(self) -> None:
+        """By time, this trainer's first slot ends when the others' does."""
+        state = self.replica.link.open_round() if self.pace.inner_seconds else None
+        if state and state.arrived:
+            self._slot_ends_s = time.monotonic()
+        elif state and state.age_s < self.pace.slot_s and set(state.missing) - {self.replica.link.trainer_id}:
+            self._slot_ends_s = time.monotonic() + self.pace.slot_s - state.age_s
+
     def join(self) -> None:
         """Starts from the group's values. The model's may be a checkpoint's, whose position is still to come."""
-        self.attach()
-        self.replica.fetch()
+        self.enter()
         self._put_aside()
         self.replica.load()
 
@@ -68,9 +118,35 @@ class InnerSteps(Trainer):
             self._put_aside()
         super().note_load()
 
-    def resume(self, position: Position) -> None:
+    def carried(self) -> Array:
+        """Returns the bytes that a checkpoint must keep for this process. There may be none."""
+        return self._packed_residuals(self.replica.link.residuals(self.replica.stepped))
+
+    def state_dict(self) -> dict[str, Array]:
+        position = packed_text(str(self.position()), 128 * (1 + self.pace.fragments))
+        return {
+            "position": position,
+            "carried": np.append(self.carried(), np.uint8(0)),
+        }  # Some formats refuse an empty one.
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not {"position", "carried"} <= state.keys():
+            raise md.InvalidArgument("this state_dict is not a DiLoCo trainer's", "FOREIGN_STATE")
+        position, carried = (np.asarray(state[key], BYTE) for key in ("position", "carried"))
+        self.resume(Position.parse(text_in(position)), carried[:-1])
+
+    def goes_on(self) -> bool:
+        """Returns whether the model has the weights of a checkpoint from mid-round. If not, its position is dropped."""
+        if self._expected and self._expected.steps and self._has(self._expected):
+            self.settle(before_forward=True)
+            return True
+        self._expected, self._is_resuming, self._load_noted = None, False, False
+        return False
+
+    def resume(self, position: Position, carried: Array | None = None) -> None:
         """Takes a checkpoint's position. Its weights may have been loaded, or be loaded next."""
         replica = self.replica
+        self._take_residuals(carried)
         if position == self.position():
             return
         self._expected, self._is_resuming, self._load_noted = position, True, True
@@ -80,12 +156,14 @@ class InnerSteps(Trainer):
             replica.model.derive()
 
     def pull(self) -> None:
+        self.stop_sending()
         super().pull()
-        self._start_round()
+        self.start_round()
 
     def assign(self) -> None:
+        self.stop_sending()
         super().assign()
-        self._start_round()
+        self.start_round()
 
     def before_step(self, before_forward: bool = False) -> bool:
         """False if the model's weights have been replaced, so that gradients are stale."""
@@ -97,17 +175,36 @@ class InnerSteps(Trainer):
         return is_current
 
     def after_step(self, weight: float, steps: int = 1) -> None:
+        self.count(steps)
+        if self.is_due():
+            self.exchange(weight)
+
+    def count(self, steps: int) -> None:
         self.steps += steps
-        if self.steps >= self.inner_steps:
-            self.sync(None, weight)
+
+    def is_due(self) -> bool:
+        """Whether it is time for `exchange`. Every process of the island must ask."""
+        return self._is_over(self.steps, 0)
+
+    def exchange(self, weight: float) -> None:
+        self.sync(None, weight)
+
+    def _is_over(self, slot_steps: int, base: int) -> bool:
+        if slot_steps >= self.pace.slot_steps(base):
+            return True
+        is_timed = self.pace.inner_seconds is not None and slot_steps > 0
+        return is_timed and self.replica.model.island.any(time.monotonic() >= self._slot_ends_s)
+
+    def _prepare(self) -> None:
+        self.replica.require_whole()
+        self._has_stepped |= not self._load_noted  # Weights that were moved by hand are this trainer's progress.
+        self.before_step()
 
     def sync(self, lr: Lr, weight: float) -> None:
         replica = self.replica
-        replica.require_whole()
-        self._has_stepped |= not self._load_noted  # Weights that were moved by hand are this trainer's progress.
-        self.before_step()
+        self._prepare()
         replica.follow_rules()
-        weight = self._shared_weight(weight)
+        weight = self.pace.weight_of(self._shared_weight(weight), self.steps)
         self._average_moved(self._watch.changed(replica.still))
         if self._base_was_replaced():
             weight = 0
@@ -121,7 +218,7 @@ class InnerSteps(Trainer):
                 replica.stage_change(name)
             values = replica.stage_state(replica.averaged)
         replica.exchange(changes, values, lambda: lr, weight=weight if changes or values else 0)
-        self._start_round()
+        self.start_round()
 
     def finish(self, weight: float) -> None:
         """Sends the steps since the last round, and leaves. Weights that were loaded last, such as the best, stay."""
@@ -153,8 +250,13 @@ class InnerSteps(Trainer):
                 self.replica.warn_of_loss("the checkpoint's steps in an earlier round are dropped")
         return kept
 
-    def _start_round(self) -> None:
-        self.steps = 0
+    def take_steps(self, steps: int) -> None:
+        """The model has had so many since the values that were last received."""
+        self.steps = steps
+
+    def start_round(self) -> None:
+        self.take_steps(0)
+        self._slot_ends_s = time.monotonic() + self.pace.slot_s
         self._trained_in_round = frozenset()
         self._expected, self._is_resuming, self._set_aside = None, False, ()
 
@@ -170,4 +272,52 @@ class InnerSteps(Trainer):
         replica = self.replica
         names = sorted(name for name in replica.stepped if replica.rates.rule_of(name))
         local = (replica.tensors[name].read() if weights is None else weights[name] for name in names)
-        return (digest_of(replica.received[name] for name in names) + digest_of(local)).hex()
+        return (self._digest_of_start(names) + digest_of(local)).hex()
+
+    def _digest_of_start(self, names: list[str]) -> bytes:
+        return digest_of(self.replica.received[name] for name in names)
+
+    def _fragments(self) -> list[Fragment]:
+        replica = self.replica
+        if self._cut[0] != replica.stepped:
+            tensors = [replica.tensors[name] for name in replica.link.in_stored_order(replica.stepped)]
+            self._cut = list(replica.stepped), cut(tensors, self.pace.fragments)
+        return self._cut[1]
+
+    # Residuals. Those of a fragment are out of date once it has had another round, which may have spent them.
+
+    def _start_of(self, fragment: Fragment) -> bytes:
+        return digest_of(self.replica.received[name][window] for name, window in fragment.items())
+
+    def _packed_residuals(self, residuals: Mapping[str, Array]) -> Array:
+        starts = [np.frombuffer(self._start_of(each), BYTE) for each in self._fragments()] if residuals else []
+        return packed([*starts, *(residuals[name] for name in self.replica.link.in_stored_order(residuals))])
+
+    def _unpacked_residuals(self, unpacker: Unpacker) -> tuple[list[bytes], dict[str, Array]]:
+        link = self.replica.link
+        ours = link.residuals(link.in_stored_order(self.replica.stepped))
+        starts = [unpacker.take(_DIGEST_BYTES, BYTE).tobytes() for _ in self._fragments()] if ours else []
+        return starts, {name: unpacker.take(each.size, FLOAT32) for name, each in ours.items()}
+
+    def _carried_bytes(self) -> int:
+        sizes = [each.nbytes for each in self.replica.link.residuals(self.replica.stepped).values()]
+        return sum(sizes) + _DIGEST_BYTES * self.pace.fragments if sizes else 0
+
+    def _fits(self, carried: Array | None) -> bool:
+        return carried is not None and carried.size == self._carried_bytes()
+
+    def _take_residuals(self, carried: Array | None) -> None:
+        if carried is None or not self._fits(carried):
+            if self._carried_bytes():
+                warnings.warn(
+                    "the checkpoint has no residuals and no fragment in flight for this process, so it starts without; "
+                    "have every process of an island save its own state_dict, and resume with the same options",
+                    md.LoadedWeightsWarning,
+                    stacklevel=2,
+                )
+            return
+        starts, theirs = self._unpacked_residuals(Unpacker(carried))
+        for start, fragment in zip(starts, self._fragments(), strict=False):
+            is_current = start == self._start_of(fragment)
+            for name, ours in self.replica.link.residuals(fragment).items():
+                ours[fragment[name]] = theirs[name][fragment[name]] if is_current else 0

@@ -2,20 +2,23 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 import momentumd as md
+from momentumd._adapter_core.flight import Cargo, Flight
 from momentumd._adapter_core.group_setup import Opened
 from momentumd._adapter_core.island import Island
 from momentumd._objects.arrays import require_finite
+from momentumd._objects.rounds import Terms
 from momentumd_common.dtypes import Array
 
 Names = tuple[str, ...]  # The model's.
 Spans = dict[str, Array]
+Windows = Mapping[str, tuple[slice, Array]]  # Parts of spans, each with its elements.
 
 
 class Link:
@@ -27,7 +30,7 @@ class Link:
         self._island = island
         self._narrows = narrows
         self._steps = 0
-        self._trainer_id, self._key = island.first(lambda: (self._handle.cluster.trainer_id, os.urandom(8).hex()))
+        self.trainer_id, self._key = island.first(lambda: (self._handle.cluster.trainer_id, os.urandom(8).hex()))
         self._buffers = self._group.buffers() if island.count == 1 else None
         self.region = self._buffers.grads.region if self._buffers else None  # The shared memory of both, if any.
         self.sent, self.received = (self._spans(side) for side in ("grads", "values"))
@@ -54,9 +57,42 @@ class Link:
     def inform(self, message: str) -> None:
         self._handle.cluster.inform(message)
 
+    def residuals(self, names: Iterable[str]) -> Spans:
+        """Returns what compression has left out of those spans so far. They are not copies."""
+        spec, found = self._handle.manifest.spec, {}
+        for name in names:
+            stored, span = self._stored[name].name, self._tensors[name].span
+            if spec.compresses(self._handle.layout.places[stored].bucket):
+                found[name] = self._handle.compressor.residual(self.trainer_id, stored)[span.start : span.stop]
+        return found
+
+    def new_ticket(self) -> str:
+        """It is the same in every process of the island."""
+        self._steps += 1
+        return f"{self._key}-{self._steps}"
+
+    def launch(
+        self, cargo: Cargo, grads: Windows, as_values: Collection[str], out: Windows, lr: Mapping[str, float] | None
+    ) -> Flight:
+        """Starts a step in the background. It calls nothing that the island's other processes must join."""
+
+        def slices(windows: Windows) -> dict[str, md.Slice]:
+            return {
+                self._stored[name].name: md.Slice(self._tensors[name].span.start + (window.start or 0), array)
+                for name, (window, array) in windows.items()
+            }
+
+        gradients = {name: array for name, (_, array) in grads.items() if name not in as_values}
+        if not self.takes_nonfinite:
+            self._island.each(lambda: _require_finite(gradients))
+        terms = Terms(cargo.weight if grads else 0, None, cargo.base, turn=cargo.turn)
+        terms.as_values, terms.zero_fill = [self._stored[name].name for name in as_values], True
+        terms.share = self._share(cargo.turn.ticket) if self._island.count > 1 else None
+        return Flight(self._group, slices(grads), slices(out), lr, terms)
+
     def pull(self, names: Names, **options: Any) -> None:
-        out = self._arguments("values", names)
-        self._even_out(self._island.each(lambda: self._group.pull(out=out, partial=True, **options).version), names)
+        out, pull = self._arguments("values", names), partial(self._group.pull, **options)
+        self._even_out(self._island.each(lambda: pull(out=out, partial=True, held=True).version), names)
 
     def glance(self, names: Collection[str] = (), timeout_s: float | None = None) -> tuple[int, Spans]:
         """The group's version, and copies of those spans. It brings the stamps and the group's rounds up to date."""
@@ -74,13 +110,22 @@ class Link:
 
     def round_with_arrivals(self) -> int | None:
         """The version of the open round, if any trainer has been counted in it."""
+        state = self.open_round()
+        return state.version if state and state.arrived else None
+
+    def open_round(self, unless: Collection[str] = ("WRONG_MODE",)) -> md.Round | None:
+        """None if the group is not in rounds, or if the question is refused for one of those reasons."""
         try:
-            state = self._island.first(self._group.round) if self._group.rounds else None
+            return self._island.first(self._group.round) if self._group.rounds else None
         except md.FailedPrecondition as error:
-            if error.reason != "WRONG_MODE":
+            if error.reason not in unless:
                 raise
             return None
-        return state.version if state and state.arrived else None
+
+    def in_stored_order(self, names: Iterable[str]) -> list[str]:
+        """It is the same for every trainer."""
+        places = self._handle.layout.places
+        return sorted(names, key=lambda name: (places[self._stored[name].name][:2], self._stored[name].name))
 
     def assign(self, names: Names, **options: Any) -> None:
         """Overwrites those tensors with `sent`."""
@@ -133,15 +178,13 @@ class Link:
         island = self._island
         if island.count > 1 and self._group.rounds:
             if not self.takes_nonfinite:  # If one share were refused later, the others would wait for it.
-                island.each(lambda: self._require_finite(set(names).difference(as_values)))
-            self._steps += 1
-            trainer_id = self._trainer_id if island.index else None  # The first process is the one that is attached.
-            terms["share"] = md.Share(island.index, island.count, f"{self._key}-{self._steps}", trainer_id)
+                island.each(lambda: _require_finite({name: self.sent[name] for name in {*names} - {*as_values}}))
+            terms["share"] = self._share(self.new_ticket())
         return terms
 
-    def _require_finite(self, names: Collection[str]) -> None:
-        for name in names:
-            require_finite(self.sent[name], f"the gradient for {name!r}")
+    def _share(self, key: str) -> md.Share:
+        trainer_id = self.trainer_id if self._island.index else None  # The first process is the one that is attached.
+        return md.Share(self._island.index, self._island.count, key, trainer_id)
 
     def _at_first(self, names: Names) -> Mapping[str, Any]:
         """Those of `sent`, whole, in the first process."""
@@ -158,6 +201,11 @@ class Link:
         """A round can close between two processes' reads, if it does not wait for this trainer."""
         if self._group.rounds and len(set(versions)) > 1:
             self.pull(names)
+
+
+def _require_finite(gradients: Spans) -> None:
+    for name, gradient in gradients.items():
+        require_finite(gradient, f"the gradient for {name!r}")
 
 
 def _arguments_for(

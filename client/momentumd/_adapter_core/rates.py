@@ -4,11 +4,7 @@ from collections.abc import Collection, Mapping
 
 import momentumd as md
 from momentumd._adapter_core.group_setup import Opened, with_rate
-from momentumd_common.rules import Rule, checked_rate
-
-
-def trains(rule: Rule | None) -> bool:
-    return rule is not None and not isinstance(rule, md.Average)
+from momentumd_common.rules import Rule, checked_rate, trains
 
 
 class Rates:

@@ -14,9 +14,10 @@ from momentumd._adapter_core.fingerprint import Fingerprint, digest_of
 from momentumd._adapter_core.group_setup import NEW_GROUP, Wanted, listed, open_group
 from momentumd._adapter_core.link import Link
 from momentumd._adapter_core.model import WHOLE, Model, Role, is_float, same_bits
-from momentumd._adapter_core.rates import Rates, trains
+from momentumd._adapter_core.rates import Rates
 from momentumd_common import dtypes
 from momentumd_common.dtypes import Array
+from momentumd_common.rules import trains
 
 Lr = float | Mapping[str, float] | None
 
@@ -40,12 +41,12 @@ class Replica:
         self.model = model
         self.group, self.tensors, self._stored, _ = opened
         self.rates = Rates(opened)
-        self._link = Link(opened, model.island, narrows=wanted.options.get("wire_dtype") is not None)
-        self.sent, self.received, self.region = self._link.sent, self._link.received, self._link.region
+        self.link = Link(opened, model.island, narrows=wanted.options.get("wire_dtype") is not None)
+        self.sent, self.received, self.region = self.link.sent, self.link.received, self.link.region
         self.is_whole = False  # `received` is what the model was last given.
         self._stamps: list[int] | None = None  # When every tensor was last received.
         self._stamps_at_staging: list[int] | None = None  # In rounds, when state was last found fit to send.
-        self._object_id = self._link.object_id  # Of the group that the model's values come from.
+        self._object_id = self.link.object_id  # Of the group that the model's values come from.
         self._round_to_outweigh: int | None = None  # Others' steps in it are for values that this trainer replaced.
         self._way_out = way_out
         self._infinite: set[str] = set()
@@ -80,7 +81,7 @@ class Replica:
         if self.model.island.count > 1:
             first, *others = self.model.island.gather((self.group.rules, self.group.rounds))
             if any(theirs != first for theirs in others):
-                with self._unless_restored():
+                with self.unless_restored():
                     self.model.island.each(self.group.refresh)
                 return self.follow_rules()
         old_default = self.rates.rules.get("")
@@ -122,12 +123,12 @@ class Replica:
 
     def _configure(self, rules: Mapping[str, md.Rule]) -> None:
         if rules:
-            with self._unless_restored():
+            with self.unless_restored():
                 self.model.island.first(lambda: self.group.configure(rules=rules))
             self.follow_rules()
 
     @contextmanager
-    def _unless_restored(self) -> Iterator[None]:
+    def unless_restored(self) -> Iterator[None]:
         """Any read lifts the handle's own guard, though the model still holds the abandoned run."""
         is_unfinished = False
         if not self._was_restored():
@@ -148,21 +149,21 @@ class Replica:
         raise refusal from None
 
     def _was_restored(self) -> bool:
-        return self.model.island.any(self._link.object_id != self._object_id)
+        return self.model.island.any(self.link.object_id != self._object_id)
 
     def fetch(self, **options: Any) -> bool:
         """Receives every tensor, and leaves the model alone. True if the group has been restored meanwhile."""
         self.is_whole = False
-        self._link.pull(tuple(self.tensors), **options)
+        self.link.pull(tuple(self.tensors), **options)
         self.is_whole = True
         if was_restored := self._was_restored():
-            self._object_id, self._round_to_outweigh = self._link.object_id, None
+            self._object_id, self._round_to_outweigh = self.link.object_id, None
         if self._stamps is None and self.group.version and not self.model.island.index:
-            self._link.inform(
+            self.link.inform(
                 f"group {self.group.name!r} exists, and has had {self.group.version} updates, so its values are used "
                 "and not the model's own; delete it, or choose another name, to start anew"
             )
-        self._stamps = self._link.stamps()
+        self._stamps = self.link.stamps()
         self.follow_rules()
         self._infinite = {name for name in self.stepped if not np.isfinite(self.received[name]).all()}
         return was_restored
@@ -238,23 +239,23 @@ class Replica:
             changed = [name for name in staged if sent[name].tobytes() != received[name].tobytes()]
             staged = self.model.island.union(changed)
         if staged and self._stamps is not None:
-            with self._unless_restored():
+            with self.unless_restored():
                 superseded = self._superseded(staged, timeout_s)
             staged = [name for name in staged if name not in superseded]
-        if not self._link.takes_nonfinite:
+        if not self.link.takes_nonfinite:
             self.model.island.each(lambda: self._refuse_new_nan([name for name in staged if name in self._floats]))
         return staged
 
     def _superseded(self, names: list[str], timeout_s: float | None) -> set[str]:
         """Those that another client has set since they were received. This trainer's would undo that."""
         island = self.model.island
-        version, _ = self._link.glance(timeout_s=timeout_s)
-        stamps = self._link.stamps()
+        version, _ = self.link.glance(timeout_s=timeout_s)
+        stamps = self.link.stamps()
         self._stamps_at_staging = stamps if self.group.rounds else None
         is_late = self.group.rounds and version > self.group.version  # Its step will be told so.
         if is_late or not island.any(stamps != self._stamps):
             return set()
-        _, present = self._link.glance(names, timeout_s)
+        _, present = self.link.glance(names, timeout_s)
         return set(island.union([name for name in names if not same_bits(present[name], self.received[name])]))
 
     def _refuse_new_nan(self, names: list[str]) -> None:
@@ -264,17 +265,29 @@ class Replica:
             if (np.isnan(self.sent[name]) > np.isnan(self.received[name])).any():
                 raise md.InvalidArgument(f"{name!r} holds NaN, so nothing was sent; {self._way_out}", "NOT_FINITE")
 
+    def weight_for(self, weight: float, base: int) -> float:
+        return weight * _OUTWEIGHING if self._round_to_outweigh == base else weight
+
+    def open_version(self) -> int:
+        """Asks for the base of the open round."""
+        with self.unless_restored():
+            return self.link.glance()[0]
+
+    def was_assigned(self) -> bool:
+        """Whether the last answers from a group in rounds show an assignment since every tensor was received."""
+        return self.model.island.any(self.link.stamps() != self._stamps)
+
     def exchange(
         self, gradients: Collection[str], values: Collection[str], lr: Callable[[], Lr], **options: Any
     ) -> None:
         """Sends what has been staged under those names, and gives the model the result."""
         wanted, was_new = self.moving, self.group.version == 0
-        if self._round_to_outweigh == self.group.version and "weight" in options:
-            options["weight"] *= _OUTWEIGHING
-        with self._unless_restored():
+        if "weight" in options:
+            options["weight"] = self.weight_for(options["weight"], self.group.version)
+        with self.unless_restored():
             self._step(gradients, values, wanted, lr, options)
         was_in_round = self.group.rounds is not None and self.group.applied
-        was_assigned = self._stamps_at_staging not in (None, self._link.stamps())
+        was_assigned = self._stamps_at_staging not in (None, self.link.stamps())
         is_contested = bool(values) and self.model.island.any(was_in_round and was_assigned)
         self._take_result(wanted, was_new)
         if is_contested:
@@ -297,7 +310,7 @@ class Replica:
         was_whole, self.is_whole = self.is_whole, False
         while True:
             try:
-                self._link.step((*gradients, *values), values, wanted, lr=self.rates.for_step(lr()), **options)
+                self.link.step((*gradients, *values), values, wanted, lr=self.rates.for_step(lr()), **options)
                 break
             except md.InvalidArgument as error:  # It was refused before any value came back.
                 self.is_whole = was_whole
@@ -311,19 +324,19 @@ class Replica:
     def _take_result(self, wanted: tuple[str, ...], was_new: bool) -> None:
         self.follow_rules()
         # Without rounds, another trainer can change still tensors only until the first update.
-        may_be_assigned = self._link.stamps() != self._stamps if self.group.rounds else was_new
+        may_be_assigned = self.link.stamps() != self._stamps if self.group.rounds else was_new
         if self.still and self.model.island.any(may_be_assigned):
             self.fetch()
             self.load()
             return
         if wanted is not self.moving and not set(wanted).issuperset(self.moving):
-            self._link.pull(self.moving)
-        self.is_whole, self._stamps = True, self._link.stamps()
+            self.link.pull(self.moving)
+        self.is_whole, self._stamps = True, self.link.stamps()
         self.write(self.received, self.moving)
 
     def push(self, gradients: Collection[str], values: Collection[str], lr: Lr = None, **options: Any) -> None:
-        with self._unless_restored():
-            self._link.push((*gradients, *values), values, lr=self.rates.for_step(lr), **options)
+        with self.unless_restored():
+            self.link.push((*gradients, *values), values, lr=self.rates.for_step(lr), **options)
         if not self.group.rounds:  # Or the next push would take these for another client's.
             for name in values:
                 self.received[name][...] = self.sent[name]
@@ -331,20 +344,22 @@ class Replica:
     def assign(self, names: Collection[str], **options: Any) -> None:
         """Overwrites those tensors of the group from the model."""
         self.stage_values(names)
-        with self._unless_restored():
-            self._link.assign(tuple(names), **options)
+        with self.unless_restored():
+            self.link.assign(tuple(names), **options)
 
     def _replace(self, names: Collection[str], **options: Any) -> None:
         """Assigns. Steps that the open round has counted cannot be taken out, so this trainer's will outweigh them."""
         self.assign(names, **options)
-        with self._unless_restored():
-            self._round_to_outweigh = self._link.round_with_arrivals()
+        with self.unless_restored():
+            self._round_to_outweigh = self.link.round_with_arrivals()
 
     def assign_all(self) -> None:
         self.fetch()
         differing = self.differing(self.tensors)
         if self.group.version and not self.group.rounds:  # Other trainers no longer read still tensors.
             self.start_averaging([name for name in differing if name in self.still])
+        if self.group.compression:  # The exact values are not those that were received.
+            differing = list(dict.fromkeys([*differing, *self.stepped]))
         if differing:
             self._replace(differing)
         self.fetch()
@@ -381,11 +396,10 @@ class Replica:
         if not self.group.rounds or not self.is_whole:
             return False
         island = self.model.island
-        with self._unless_restored():
-            version, _ = self._link.glance()
-        if version > self.group.version:
-            return False  # This trainer is late, and its step will be told so.
-        if not self.group.rounds or not island.any(self._link.stamps() != self._stamps):
+        lateness = self.open_version() - self.group.version
+        if not self.group.rounds or lateness > self.group.rounds.max_lateness:
+            return False  # A step that is too late will be told so.
+        if not self.was_assigned():
             return False
         weights, stamps = self._digest_of_weights(), self._stamps
         state = {name: self.received[name].copy() for name in self.averaged}

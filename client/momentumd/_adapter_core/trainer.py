@@ -37,6 +37,13 @@ class Trainer:
             if error.reason not in ("WRONG_MODE", "RESTORED"):
                 raise
 
+    def enter(self) -> bool:
+        """Attaches, and receives every tensor. Returns whether the group has been restored meanwhile."""
+        self.attach()
+        if was_restored := self.replica.fetch():
+            self.attach()
+        return was_restored
+
     def detach(self) -> None:
         self.replica.model.island.each(self.group.detach)
 

@@ -74,6 +74,8 @@ def _in_doubt(refusal: Error) -> Error | None:
 
 
 class RemoteCluster:
+    has_memory = True  # Its handles last from one call to the next, as compression needs.
+
     def __init__(
         self, transport: Transport, threads: Threads, updates: Updates, session: Session, trainer_id: str = ""
     ) -> None:

@@ -12,8 +12,10 @@ import numpy as np
 from momentumd._calls.cluster import RemoteCluster
 from momentumd._objects import arrays
 from momentumd._objects.buffers import FixedArrays
+from momentumd._objects.compression import Compressed, Compressor
 from momentumd._objects.group_layout import CallPlan, GroupLayout, narrowed, plan_call
 from momentumd._objects.handle import Handle, reading
+from momentumd._objects.held import HeldValues
 from momentumd._objects.parts import Cover, Parts, Slice, checked_range, cover_of, gradients_in, with_values
 from momentumd._objects.rates import Lr, rates_for
 from momentumd._objects.rounds import LateGradientWarning, Participant, Terms
@@ -54,12 +56,21 @@ class GroupHandle(Handle):
         super().bind(manifest)
         self._just_restored = self.successor is not None
         self.participant.unsettled = []  # They were for the values that a restore has replaced.
+        self.compressor, self._held = Compressor(self.layout), HeldValues()
         self._checks_finite = len(self.seen) > 1 and not manifest.spec.allow_nonfinite
         self._plan = lru_cache(_PLANS_KEPT)(partial(_plan, manifest, self.layout))
 
     def take_revision(self, manifest: Manifest) -> None:
         super().take_revision(manifest)
         self._plan = lru_cache(_PLANS_KEPT)(partial(_plan, self.manifest, self.layout))
+
+    @property
+    def compresses(self) -> bool:
+        spec = self.manifest.spec
+        return bool(spec.compression and spec.rounds and self.cluster.has_memory)
+
+    def compress(self, grads: Mapping[str, Array], trainer: str) -> Compressed | None:
+        return self.compressor.compress(self.manifest, grads, trainer) if self.compresses else None
 
     def devices_by_tensor(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {name: [] for name in self._places}
@@ -88,7 +99,8 @@ class GroupHandle(Handle):
         if may_overlap:
             arrays.require_apart(grads, flats, out)
         ahead = None
-        if self.manifest.spec.rounds and not region:  # The task would write there before the verdict is known.
+        # In a region, the task would write before the verdict is known.
+        if self.manifest.spec.rounds and not region and not self.compresses:
             ahead = ValuesAhead(self.cluster, partial(self._reads, outs, None, narrow))
         try:
             version = self._send(flats, outs, region, lr, terms, deadline, ahead)
@@ -111,7 +123,12 @@ class GroupHandle(Handle):
         self.run(exchanges, deadline, is_judged=if_version is not None)
 
     def pull(
-        self, out: Mapping[str, Any] | None, newer_than: int | None, deadline: Deadline, is_partial: bool = False
+        self,
+        out: Mapping[str, Any] | None,
+        newer_than: int | None,
+        deadline: Deadline,
+        is_partial: bool = False,
+        held: bool = False,
     ) -> Values:
         region = None if out is None else self._region_of(None, out)
         out, outs, indirect = self._outs_for(out, False, is_partial)
@@ -128,7 +145,7 @@ class GroupHandle(Handle):
                     self.participant.settle(deadline)
                 elif unsettled:
                     self.participant.look_if_in_rounds(deadline)  # This caller may just have filled the round.
-            return self._pull(outs, region, False, awaited, deadline)
+            return (self._pull_held if held else self._pull)(outs, region, False, awaited, deadline)
 
         version = reading([self], read)
         self._review_quietly(version, deadline)
@@ -228,10 +245,16 @@ class GroupHandle(Handle):
             return replies[0].versions[0]
         return min(reply.versions[0] for reply in replies)
 
-    def upload(self, region: Region | None, deadline: Deadline, grads: Mapping[str, Array], staging: RoundOp) -> None:
-        in_place = region and all(np.may_share_memory(flat, region.memory) for flat in islice(grads.values(), 1))
-        region = region if in_place else None
-        exchanges = self._plan_for(grads, None, region, self._bfloat16_wire).exchanges(grads, None, region, self.seen)
+    def upload(
+        self, region: Region | None, deadline: Deadline, grads: Mapping[str, Array] | Compressed, staging: RoundOp
+    ) -> None:
+        if isinstance(grads, Compressed):
+            exchanges = grads.exchanges(self)
+        else:
+            in_place = region and all(np.may_share_memory(flat, region.memory) for flat in islice(grads.values(), 1))
+            region = region if in_place else None
+            plan = self._plan_for(grads, None, region, self._bfloat16_wire)
+            exchanges = plan.exchanges(grads, None, region, self.seen)
         for exchange in exchanges:
             exchange.op.kind = Op.STAGE
             exchange.op.round.CopyFrom(staging)
@@ -245,12 +268,13 @@ class GroupHandle(Handle):
         ahead: ValuesAhead | None,
         deadline: Deadline,
     ) -> int:
+        _, decided = self.seen[self.manifest.shards[0].task]
         try:
             with suppress(DeadlineExceeded):  # It has waited for as long as the round did.
                 versions = {reply.versions[0] for reply in self.run(ahead.exchanges, deadline)} if ahead else ()
-                if len(versions) == 1:
+                if len(versions) == 1 and min(versions) >= decided and not self.compresses:  # Not so if it was late.
                     return min(versions)
-            return self._pull(outs, region, narrow, None, deadline)
+            return self._pull_held(outs, region, narrow, None, deadline)
         except Error as error:
             if not self.applied or error.reason == "RESTORED":
                 raise
@@ -259,6 +283,22 @@ class GroupHandle(Handle):
             )
             failure.unfinished = True
             raise failure from None
+
+    def _pull_held(
+        self, outs: Mapping[str, Array], region: Region | None, narrow: bool, newer_than: int | None, deadline: Deadline
+    ) -> int:
+        """Without compression, trainers hold the exact values."""
+        while True:
+            if not self.compresses:
+                version = self._pull(outs, region, narrow, newer_than, deadline)
+                if not self.compresses:
+                    return version
+            try:
+                return self._held.read(self, outs, newer_than, deadline)
+            except FailedPrecondition as error:
+                if error.reason != "WRONG_MODE" or not deadline.remaining_s():
+                    raise
+            self.refresh(deadline)
 
     def _pull(
         self, outs: Mapping[str, Array], region: Region | None, narrow: bool, newer_than: int | None, deadline: Deadline

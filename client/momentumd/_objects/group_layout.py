@@ -123,7 +123,7 @@ class CallPlan:
 
 
 @dataclass
-class _Run:
+class Run:
     """Neighbouring elements of a shard, which travel as one span."""
 
     start: int
@@ -142,7 +142,7 @@ def plan_call(
     went, which halves the memory that a step touches.
     """
     plans, tasks = [], len(manifest.shards_by_task)
-    writing, reading = (_Runs(layout, cover, narrow) for cover in (pushed, pulled))
+    writing, reading = (Runs(layout, cover, narrow) for cover in (pushed, pulled))
     for task, shards in manifest.shards_by_task.items():
         scratch = Exchange(task)
         request = scratch.request
@@ -173,15 +173,15 @@ def narrowed(dtype: DType) -> DType:
     return dtypes.bfloat16() if dtype == dtypes.FLOAT32 else dtype
 
 
-class _Runs:
+class Runs:
     def __init__(self, layout: GroupLayout, cover: Cover | None, narrow: bool) -> None:
         self._layout = layout
         self._ranges = {name: (start, stop) for name, start, stop in cover.ranges} if cover else {}
         self._values = cover.values if cover else frozenset()
         self._narrow = narrow
 
-    def of(self, shard: Shard) -> list[_Run]:
-        runs: list[_Run] = []
+    def of(self, shard: Shard) -> list[Run]:
+        runs: list[Run] = []
         dtype = self._layout.spec.buckets[shard.bucket].dtype
         for name, start, stop, offset in self._layout.pieces(shard.bucket, shard.start, shard.start + shard.size):
             first, last = self._ranges.get(name, (0, 0))
@@ -190,7 +190,7 @@ class _Runs:
                 continue
             at, is_value = offset - shard.start + low - start, name in self._values
             if not runs or (runs[-1].start + runs[-1].count, runs[-1].is_value) != (at, is_value):
-                runs.append(_Run(at, narrowed(dtype) if self._narrow and not is_value else dtype, is_value))
+                runs.append(Run(at, narrowed(dtype) if self._narrow and not is_value else dtype, is_value))
             run = runs[-1]
             run.pieces.append((run.count * run.dtype.itemsize, name, slice(low - first, high - first)))
             run.count += high - low

@@ -1,6 +1,7 @@
 """Creates a parameter group, or attaches to one and checks that it is what the caller expects."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -8,11 +9,12 @@ from momentumd._calls.cluster import RemoteCluster
 from momentumd._objects import arrays
 from momentumd._objects.group import GroupHandle
 from momentumd._objects.group_layout import GroupLayout
-from momentumd._objects.handle import Loader, open_object, require_same
+from momentumd._objects.handle import Loader, live_manifest, open_object, require_same
+from momentumd._objects.revisions import needs_rounds
 from momentumd._objects.warm_start import WarmStart
 from momentumd_common.deadline import Deadline
 from momentumd_common.dtypes import Array, DType
-from momentumd_common.errors import InvalidArgument
+from momentumd_common.errors import InvalidArgument, NotFound
 from momentumd_common.exchange import Exchange
 from momentumd_common.layout import Bucket, Kind, Manifest, ObjectSpec, TensorSpec, checked_name
 from momentumd_common.rounds import Rounds
@@ -35,6 +37,7 @@ def open_group(
     wire_dtype: str | None = None,
     aliases: Mapping[str, str] | None = None,
     warm_start: str | None = None,
+    compression: str | None = None,
 ) -> GroupHandle:
     if wire_dtype not in (None, "bfloat16"):
         raise InvalidArgument(f"wire_dtype must be None or 'bfloat16', not {wire_dtype!r}", "BAD_DTYPE")
@@ -48,19 +51,28 @@ def open_group(
             checked_name(key, "a tensor's name"): arrays.initial_array(value, f"initial[{key!r}]")
             for key, value in initial.items()
         }
-        spec = ObjectSpec(
-            Kind.GROUP, _buckets_of(values, by_pattern, aliases or {}), bool(allow_nonfinite), rounds, max_staleness
-        )
+        buckets = _buckets_of(values, by_pattern, aliases or {})
+        spec = ObjectSpec(Kind.GROUP, buckets, bool(allow_nonfinite), rounds, max_staleness, compression=compression)
+        if compression and not rounds:  # It may be stored with them.
+            _require_rounds(cluster, name, deadline)
         loader = _loader(spec, values)
     origin = None if warm_start is None else WarmStart(cluster, warm_start, deadline)
     manifest = open_object(cluster, Kind.GROUP, name, deadline, spec, device, loader, origin)
     if values is not None:
         _require_same_tensors(manifest, values)
     _require_same_rules(manifest, by_pattern, patterns_given=rules is not None)
-    for what, given in (("rounds", rounds), ("max_staleness", max_staleness), ("allow_nonfinite", allow_nonfinite)):
+    options = {"rounds": rounds, "max_staleness": max_staleness, "allow_nonfinite": allow_nonfinite}
+    for what, given in (*options.items(), ("compression", compression)):
         if given is not None:
             require_same(manifest, what, getattr(manifest.spec, what), given, "RULE_MISMATCH")
     return GroupHandle(cluster, manifest, bfloat16_wire=wire_dtype is not None)
+
+
+def _require_rounds(cluster: RemoteCluster, name: str, deadline: Deadline) -> None:
+    with suppress(NotFound):
+        if live_manifest(cluster, name, deadline).spec.rounds:
+            return
+    raise needs_rounds()
 
 
 def _pattern_for(name: str, by_pattern: Mapping[str, object]) -> str:

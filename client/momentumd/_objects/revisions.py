@@ -18,6 +18,10 @@ from momentumd_protos.v1.worker_pb2 import Claim
 T = TypeVar("T")
 
 
+def needs_rounds() -> InvalidArgument:
+    return InvalidArgument("compression is for groups in rounds; give rounds=momentumd.Rounds() too", "BAD_ROUNDS")
+
+
 def _changed(old: T | None, given: T | Literal[False] | None) -> T | None:
     if given is None:
         return old
@@ -32,6 +36,7 @@ def configure(
     rounds: Rounds | Literal[False] | None = None,
     max_staleness: int | Literal[False] | None = None,
     reset_slots: bool = False,
+    compression: str | Literal[False] | None = None,
 ) -> None:
     """The registrar records the change and brings the tasks to it, whatever becomes of this caller."""
     by_pattern = {**(rules or {}), **({"": rule} if rule is not None else {})}
@@ -42,6 +47,9 @@ def configure(
         spec = replace(
             spec, rounds=_changed(spec.rounds, rounds), max_staleness=_changed(spec.max_staleness, max_staleness)
         )
+        if compression and not spec.rounds:
+            raise needs_rounds()
+        spec = replace(spec, compression=_changed(spec.compression, compression) if spec.rounds else None)
         try:
             _revise(handle, spec, reset_slots, deadline)
             return

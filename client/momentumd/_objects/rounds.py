@@ -6,13 +6,14 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from momentumd._calls.updates import IN_DOUBT
+from momentumd._objects.compression import Compressed
 from momentumd._objects.handle import Handle
 from momentumd._objects.parts import Parts, Share
 from momentumd._objects.values_ahead import ValuesAhead
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from momentumd._objects.group import GroupHandle
 
 # Sends a gradient to every task, to be set aside.
-Upload: TypeAlias = Callable[[Mapping[str, Array], RoundOp], None]
+Upload: TypeAlias = Callable[[Mapping[str, Array] | Compressed, RoundOp], None]
 
 _SPOOL_BYTES = 1 << 20
 _LAST_MOMENT_S = 0.3
@@ -52,6 +53,19 @@ class LateGradientWarning(UserWarning):
 
 
 @dataclass(frozen=True)
+class TrainerRecord:
+    """A trainer's part in a group's recent rounds."""
+
+    name: str
+    counted: int  # Its gradients in them.
+    late: int  # Those of them that were for an earlier round.
+    missed: int  # Others, which came too late to count.
+    clipped: int  # By `clip_each`.
+    share: float  # Its part of their means, from 0 to 1.
+    behind_s: float  # How long after a round's first gradient its own came, on average.
+
+
+@dataclass(frozen=True)
 class Round:
     """How a group's open round stands."""
 
@@ -61,10 +75,17 @@ class Round:
     size: int
     open_s: float
     trouble: str  # Why it cannot close, if something is wrong.
+    age_s: float = field(default=0.0, compare=False)  # Since the last round closed.
+    trainers: list[TrainerRecord] = field(default_factory=list, compare=False)
 
     @classmethod
     def from_message(cls, state: RoundState) -> "Round":
-        return cls(state.version, list(state.arrived), list(state.missing), state.size, state.open_s, state.trouble)
+        trainers = [
+            TrainerRecord(each.name, each.counted, each.late, each.missed, each.clipped, each.share, each.behind_s)
+            for each in state.trainers
+        ]
+        arrived, missing = list(state.arrived), list(state.missing)
+        return cls(state.version, arrived, missing, state.size, state.open_s, state.trouble, state.age_s, trainers)
 
     def __str__(self) -> str:
         waiting = self.trouble or (f"waiting for {', '.join(self.missing[:20])}" if self.missing else "")
@@ -82,15 +103,32 @@ class Terms:
     as_values: Collection[str] = ()
     zero_fill: bool = False
     share: Share | None = None
+    turn: "Turn | None" = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Makes a gradient that of one fragment of its group."""
+
+    fragments: int
+    turns_missed: int
+    # A trainer that resumes from a checkpoint sends the gradient again under these, so that it counts once.
+    ticket: str
+    trainer: str
 
 
 @dataclass(eq=False)
 class _Gradient:
     contribution: Contribution
-    flats: Callable[[], Mapping[str, Array]]
+    flats: Callable[[], Mapping[str, Array] | Compressed]
+    compressed: Compressed | None = None
     may_be_counted: bool = False  # It must not be sent in any other way until the decider has said that it is not.
     was_counted: bool = False
     awaits: bool = False  # Its first COUNT is answered when the round has closed.
+
+    def hear(self, reply: RoundReply) -> None:
+        if reply.verdict == RoundReply.APPLIED and self.compressed:
+            self.compressed.note_applied()
 
 
 class _Spool:
@@ -175,12 +213,17 @@ class Participant:
             contribution.ticket = _digest([contribution.trainer, base, share.key]).hex()
         elif not terms.zero_fill:
             contribution.names = _digest(sorted(flats))
+        sender = contribution.trainer
+        if terms.turn:
+            contribution.MergeFrom(Contribution(**vars(terms.turn)))
         rounds = self._group.manifest.spec.rounds
-        if rounds and not rounds.size and not other_id:
+        if rounds and not rounds.size and not other_id and sender == contribution.trainer:
             self.attach(deadline)
         self.review(base, deadline, contribution.trainer)
         # With earlier gradients unsettled, the round may be waiting for one of those, which a restart has voided.
         gradient = _Gradient(contribution, lambda: flats, awaits=terms.wait and not self.unsettled)
+        if contribution.weight and (compressed := self._group.compress(flats, sender)):
+            gradient.flats, gradient.compressed = lambda: compressed, compressed
         try:
             reply = self._count_without_turn(gradient, upload, values, deadline)
             if reply.verdict in (RoundReply.WAIT, RoundReply.VOID):
@@ -195,6 +238,7 @@ class Participant:
             elif gradient.may_be_counted and isinstance(error, Error) and error.reason in _GROUP_IS_GONE:
                 raise reworded(error, suffix=IN_DOUBT) from None
             raise
+        gradient.hear(reply)
         self._turnless = {(contribution.trainer, base + 1): reply.next_attempt}
         if reply.verdict == RoundReply.COUNTED:
             self._keep(gradient)
@@ -226,6 +270,7 @@ class Participant:
                 raise
             reply, was_sent = RoundReply(verdict=RoundReply.LATE), False
             account = f"the gradient of trainer {gradient.contribution.trainer!r} was not applied: {error}"
+        gradient.hear(reply)
         if reply.verdict != RoundReply.COUNTED and gradient in self.unsettled:
             self.unsettled.remove(gradient)
             if not self.unsettled:
@@ -236,7 +281,8 @@ class Participant:
 
     def _keep(self, gradient: _Gradient) -> None:
         gradient.awaits = False
-        gradient.flats = _Spool(gradient.flats() if gradient.contribution.weight else {})
+        if not isinstance(flats := gradient.flats(), Compressed):
+            gradient.flats = _Spool(flats if gradient.contribution.weight else {})
         self.unsettled.append(gradient)
         self._group.cluster.before_close[self] = partial(_review_all, self._group_itself())
 
@@ -368,5 +414,8 @@ def _about(gradient: _Gradient, reply: RoundReply) -> str:
         return f"{whose} may or may not have been applied: another process has used that trainer_id since"
     if reply.verdict == RoundReply.ENDED:
         return f"{whose} was not applied: a restart voided its round, and the group has since left rounds"
-    advice = "; it keeps missing rounds, so it is too slow for the quorum: raise grace_s, or give it less work"
+    advice = (
+        "; it keeps missing rounds, so it is too slow for the quorum: raise grace_s or max_lateness, "
+        "or give it less work"
+    )
     return f"{whose} was not applied: its round had closed without it" + advice * (reply.times_late > 1)

@@ -1,20 +1,24 @@
 """The callbacks that exchange a model's weights with a group."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import keras
 import numpy as np
 
 import momentumd as md
-from momentumd._adapter_core.diloco import InnerSteps, checked_count, wanted_for_diloco
+from momentumd._adapter_core.diloco import InnerSteps, wanted_for_diloco
 from momentumd._adapter_core.fingerprint import digest_of
 from momentumd._adapter_core.group_setup import Wanted
+from momentumd._adapter_core.pace import Pace, checked_count
 from momentumd._adapter_core.replica import Replica
 from momentumd._adapter_core.step_trainer import Stepper
+from momentumd._adapter_core.streaming import trainer_for
 from momentumd._adapter_core.trainer import Trainer
 from momentumd.keras._model import KerasModel
 from momentumd.keras.recorder import GradientRecorder
+from momentumd_common.dtypes import Array
 from momentumd_common.rules import Rule
 
 _WAY_OUT = "call fit() again to go on from the cluster's values"
@@ -61,13 +65,15 @@ class _Exchanging(keras.callbacks.Callback):
         weights = KerasModel(self.model)
         replica = Replica(self._client, self._name, weights, self._wanted, _WAY_OUT)
         self._weights, self._trainer, self.group = weights, self._new_trainer(replica), replica.group
-        self._trainer.attach()
-        replica.fetch()
+        self._start(was_loaded)
+        weights.announce_loads(self._trainer.note_load)
+
+    def _start(self, was_loaded: bool) -> None:
+        self._trainer.enter()
         if was_loaded:  # It is settled before the first batch, as it would be if this callback had come first.
             self._trainer.note_load()
         else:
-            replica.load()
-        weights.announce_loads(self._trainer.note_load)
+            self._trainer.replica.load()
 
     def on_train_end(self, logs: Any = None) -> None:
         assert self._weights
@@ -180,6 +186,9 @@ class DiLoCo(_Exchanging):
 
     A new group's rounds wait for the trainers that are in `fit`, and its rule is Nesterov's with lr 0.7. Steps that
     are left over when `fit` ends make one more round. The other arguments are `ClusterStep`'s.
+
+    With `inner_seconds`, rounds go by the clock, and each trainer is weighted by its steps. With `fragments`, the model
+    is sent in so many parts, in turn, and training goes on for `overlap_steps` while each travels.
     """
 
     _trainer: InnerSteps
@@ -189,7 +198,10 @@ class DiLoCo(_Exchanging):
         client: md.Client,
         name: str,
         *,
-        inner_steps: int,
+        inner_steps: int | None = None,
+        inner_seconds: float | None = None,
+        fragments: int = 1,
+        overlap_steps: int = 0,
         rounds: md.Rounds | Literal[False] | None = None,
         rule: Rule | None = None,
         rules: Mapping[str, Rule] | None = None,
@@ -197,13 +209,35 @@ class DiLoCo(_Exchanging):
         **options: Any,
     ) -> None:
         super().__init__(client, name, wanted_for_diloco(rule, rules, rounds, options), weight)
-        self.inner_steps = checked_count(inner_steps, "inner_steps")
+        self._pace = Pace(inner_steps, inner_seconds, fragments, overlap_steps)
+        self.inner_steps = self._pace.inner_steps
+        self._loaded: Mapping[str, Any] | None = None  # A `state_dict` for the next `fit`.
         self._batches = 0  # Whose gradients the optimizer has accumulated, and not yet applied.
 
     def _new_trainer(self, replica: Replica) -> Trainer:
-        return InnerSteps(replica, self.inner_steps)
+        return trainer_for(replica, replace(self._pace, inner_steps=self.inner_steps))
+
+    def state_dict(self) -> dict[str, Array]:
+        """This trainer's place in its round, its residuals and any fragment in flight. Save it with the weights."""
+        if self._weights is None:
+            raise md.FailedPrecondition("a state_dict is for a checkpoint during fit, or after it", "PULL_NEEDED")
+        return self._trainer.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """The next `fit` goes on from there. Load the checkpoint's weights before it too."""
+        self._loaded = dict(state_dict)
+
+    def _start(self, was_loaded: bool) -> None:
+        loaded, self._loaded = self._loaded, None
+        if loaded is None:
+            super()._start(was_loaded)
+        else:
+            self._trainer.join()
+            self._trainer.load_state_dict(loaded)
 
     def on_train_begin(self, logs: Any = None) -> None:
+        if self._weights:  # A fit that failed may have left a fragment on its way.
+            self._trainer.stop_sending()
         super().on_train_begin(logs)
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
         self._batches_per_step = getattr(optimizer, "gradient_accumulation_steps", None) or 1
@@ -214,7 +248,8 @@ class DiLoCo(_Exchanging):
             self._trainer.before_step(before_forward=True)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._trainer.inner_steps = self.inner_steps
+        if self.inner_steps != self._trainer.pace.inner_steps:
+            self._trainer.pace = replace(self._pace, inner_steps=self.inner_steps)
         steps, self._batches = divmod(self._batches + self._batches_per_call, self._batches_per_step)
         self._trainer.after_step(self.weight, steps)
 

@@ -1,13 +1,16 @@
 """DiLoCo: many steps alone, then one together."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 
 import momentumd as md
-from momentumd._adapter_core.diloco import InnerSteps, Position, checked_count, wanted_for_diloco
+from momentumd._adapter_core.diloco import InnerSteps, Position, wanted_for_diloco
+from momentumd._adapter_core.pace import Pace
 from momentumd._adapter_core.replica import Replica
+from momentumd._adapter_core.streaming import trainer_for
 from momentumd.torch._cluster_optimizer import WAY_OUT, ClusterOptimizer
 from momentumd.torch._load_hooks import LoadHooks
 from momentumd.torch._model import TorchModel
@@ -16,6 +19,7 @@ from momentumd_common.rules import Rule
 
 # Its place in a `state_dict` is the first parameter group, since distributed checkpoints keep no other keys.
 _POSITION = "diloco_position"
+_CARRIED = "diloco_carried_"  # And a rank, since those keep only one rank's value of a key.
 
 
 class DiLoCo(ClusterOptimizer):
@@ -26,6 +30,9 @@ class DiLoCo(ClusterOptimizer):
     Persistent buffers are averaged. `param_groups` and `state` are the inner optimizer's. The ranks of
     `process_group`, or those that the model is sharded over, are one trainer. Other options go to
     `client.parameters`.
+
+    With `inner_seconds`, rounds go by the clock, and each trainer is weighted by its steps. With `fragments`, the model
+    is sent in so many parts, in turn, and training goes on for `overlap_steps` while each travels.
     """
 
     _trainer: InnerSteps
@@ -37,14 +44,17 @@ class DiLoCo(ClusterOptimizer):
         model: torch.nn.Module,
         inner: torch.optim.Optimizer,
         *,
-        inner_steps: int,
+        inner_steps: int | None = None,
+        inner_seconds: float | None = None,
+        fragments: int = 1,
+        overlap_steps: int = 0,
         rounds: md.Rounds | Literal[False] | None = None,
         rule: Rule | None = None,
         rules: Mapping[str, Rule] | None = None,
         process_group: Any = None,
         **options: Any,
     ) -> None:
-        checked_count(inner_steps, "inner_steps")
+        pace = Pace(inner_steps, inner_seconds, fragments, overlap_steps)
         self.inner = inner
         self.__setstate__({})  # Makes the hooks' lists. The constructor would also make groups of its own.
         self._model = TorchModel(model, name, lambda: inner.param_groups, process_group)
@@ -52,7 +62,7 @@ class DiLoCo(ClusterOptimizer):
         self._model.share_with_others()
         self._model.pinning = pinning_for(replica)
         self.group = replica.group
-        self._trainer = InnerSteps(replica, inner_steps)
+        self._trainer = trainer_for(replica, pace)
         self._trainer.join()
         self._hooks = LoadHooks(self._trainer, self._model)
 
@@ -77,12 +87,12 @@ class DiLoCo(ClusterOptimizer):
         return self.inner.defaults
 
     @property
-    def inner_steps(self) -> int:
-        return self._trainer.inner_steps
+    def inner_steps(self) -> int | None:
+        return self._trainer.pace.inner_steps
 
     @inner_steps.setter
-    def inner_steps(self, count: int) -> None:
-        self._trainer.inner_steps = checked_count(count, "inner_steps")
+    def inner_steps(self, count: int | None) -> None:
+        self._trainer.pace = replace(self._trainer.pace, inner_steps=count)
 
     @property
     def steps_since_sync(self) -> int:
@@ -118,13 +128,15 @@ class DiLoCo(ClusterOptimizer):
         self._trainer.finish(weight)
 
     def state_dict(self) -> Any:
-        """The inner optimizer's, with this trainer's place in its round. The rest is on the cluster."""
+        """The inner optimizer's, with this trainer's place in its round, its residuals and any fragment in flight."""
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
         state = self.inner.state_dict()
         first, *others = state["param_groups"]
-        position = "{} {}".format(*self._trainer.position())
-        state = state | {"param_groups": [first | {_POSITION: position}, *others]}
+        own: dict[str, Any] = {_POSITION: str(self._trainer.position())}
+        if (carried := self._trainer.carried()).size:
+            own[f"{_CARRIED}{self._model.island.index}"] = torch.from_numpy(carried)
+        state = state | {"param_groups": [first | own, *others]}
         for hook in self._optimizer_state_dict_post_hooks.values():
             state = hook(self, state) or state
         return state
@@ -136,11 +148,12 @@ class DiLoCo(ClusterOptimizer):
         self._require_fit(state_dict)
         groups = [dict(group) for group in state_dict["param_groups"]]
         position = groups[0].pop(_POSITION, None)
+        carried = {key: groups[0].pop(key) for key in list(groups[0]) if key.startswith(_CARRIED)}
         self.inner.load_state_dict(state_dict | {"param_groups": groups})
         if position is not None:
-            steps, digest = position.split(" ")
-            self._trainer.resume(Position(int(steps), digest))
-            if int(steps):
+            own, place = carried.get(f"{_CARRIED}{self._model.island.index}"), Position.parse(position)
+            self._trainer.resume(place, None if own is None else own.cpu().numpy().copy())
+            if place.steps:
                 self._hooks.await_forward()
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)

@@ -1,5 +1,6 @@
 """Embedding modules whose rows are in a table. A trainer holds only the rows of its batch."""
 
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias
@@ -60,7 +61,8 @@ class TableModule(torch.nn.Module):
         self._link = TableLink(client, table)
         self._table_dtype = table.dtype
         self.num_embeddings, self.embedding_dim = None if table.keys else table.rows, table.dim
-        if isinstance(padding_idx, int) and self.num_embeddings:
+        if isinstance(padding_idx, numbers.Integral) and self.num_embeddings:
+            padding_idx = int(padding_idx)
             if not -self.num_embeddings <= padding_idx < self.num_embeddings:
                 raise md.InvalidArgument(
                     f"padding_idx {padding_idx} is outside {name!r}, which has {self.num_embeddings} rows",

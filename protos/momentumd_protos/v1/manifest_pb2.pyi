@@ -104,16 +104,20 @@ class Rule(_message.Message):
     def __init__(self, momentum: _Optional[_Union[Momentum, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[Adam, _Mapping]] = ..., average: _Optional[_Union[Average, _Mapping]] = ..., row_wise_adagrad: _Optional[_Union[RowWiseAdagrad, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ..., clip_norm: _Optional[float] = ...) -> None: ...
 
 class Rounds(_message.Message):
-    __slots__ = ("size", "quorum", "grace_s", "timeout_s")
+    __slots__ = ("size", "quorum", "grace_s", "timeout_s", "max_lateness", "clip_each")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     QUORUM_FIELD_NUMBER: _ClassVar[int]
     GRACE_S_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    MAX_LATENESS_FIELD_NUMBER: _ClassVar[int]
+    CLIP_EACH_FIELD_NUMBER: _ClassVar[int]
     size: int
     quorum: int
     grace_s: float
     timeout_s: float
-    def __init__(self, size: _Optional[int] = ..., quorum: _Optional[int] = ..., grace_s: _Optional[float] = ..., timeout_s: _Optional[float] = ...) -> None: ...
+    max_lateness: int
+    clip_each: float
+    def __init__(self, size: _Optional[int] = ..., quorum: _Optional[int] = ..., grace_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., max_lateness: _Optional[int] = ..., clip_each: _Optional[float] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "shape", "aliases")
@@ -174,7 +178,7 @@ class KeyedState(_message.Message):
     def __init__(self, shard: _Optional[int] = ..., rows: _Optional[int] = ..., admitted: _Optional[int] = ..., evicted: _Optional[int] = ..., expired: _Optional[int] = ..., clock_s: _Optional[float] = ...) -> None: ...
 
 class ObjectSpec(_message.Message):
-    __slots__ = ("kind", "buckets", "allow_nonfinite", "rounds", "max_staleness", "keys")
+    __slots__ = ("kind", "buckets", "allow_nonfinite", "rounds", "max_staleness", "keys", "compression")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[ObjectSpec.Kind]
@@ -191,13 +195,15 @@ class ObjectSpec(_message.Message):
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     kind: ObjectSpec.Kind
     buckets: _containers.RepeatedCompositeFieldContainer[Bucket]
     allow_nonfinite: bool
     rounds: Rounds
     max_staleness: int
     keys: Keys
-    def __init__(self, kind: _Optional[_Union[ObjectSpec.Kind, str]] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., allow_nonfinite: bool = ..., rounds: _Optional[_Union[Rounds, _Mapping]] = ..., max_staleness: _Optional[int] = ..., keys: _Optional[_Union[Keys, _Mapping]] = ...) -> None: ...
+    compression: str
+    def __init__(self, kind: _Optional[_Union[ObjectSpec.Kind, str]] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., allow_nonfinite: bool = ..., rounds: _Optional[_Union[Rounds, _Mapping]] = ..., max_staleness: _Optional[int] = ..., keys: _Optional[_Union[Keys, _Mapping]] = ..., compression: _Optional[str] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("task", "device_type", "device_index", "bucket", "start", "size", "is_counters")

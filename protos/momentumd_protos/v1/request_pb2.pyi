@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Span(_message.Message):
-    __slots__ = ("shard", "start", "count", "dtype", "at", "ids_at", "plane", "is_value", "bags", "is_weighted", "part")
+    __slots__ = ("shard", "start", "count", "dtype", "at", "ids_at", "plane", "is_value", "bags", "is_weighted", "part", "coding", "change")
     class Part(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         VALUES: _ClassVar[Span.Part]
@@ -32,6 +32,8 @@ class Span(_message.Message):
     BAGS_FIELD_NUMBER: _ClassVar[int]
     IS_WEIGHTED_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
+    CODING_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
     shard: int
     start: int
     count: int
@@ -43,7 +45,37 @@ class Span(_message.Message):
     bags: int
     is_weighted: bool
     part: Span.Part
-    def __init__(self, shard: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., at: _Optional[int] = ..., ids_at: _Optional[int] = ..., plane: _Optional[int] = ..., is_value: bool = ..., bags: _Optional[int] = ..., is_weighted: bool = ..., part: _Optional[_Union[Span.Part, str]] = ...) -> None: ...
+    coding: _rounds_pb2.Coding
+    change: int
+    def __init__(self, shard: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., at: _Optional[int] = ..., ids_at: _Optional[int] = ..., plane: _Optional[int] = ..., is_value: bool = ..., bags: _Optional[int] = ..., is_weighted: bool = ..., part: _Optional[_Union[Span.Part, str]] = ..., coding: _Optional[_Union[_rounds_pb2.Coding, str]] = ..., change: _Optional[int] = ...) -> None: ...
+
+class HeldChange(_message.Message):
+    __slots__ = ("number", "mark", "spans", "version", "stamp")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    mark: int
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    version: int
+    stamp: int
+    def __init__(self, number: _Optional[int] = ..., mark: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., version: _Optional[int] = ..., stamp: _Optional[int] = ...) -> None: ...
+
+class HeldQuery(_message.Message):
+    __slots__ = ("mark",)
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    def __init__(self, mark: _Optional[int] = ...) -> None: ...
+
+class HeldReport(_message.Message):
+    __slots__ = ("mark", "changes")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    changes: _containers.RepeatedCompositeFieldContainer[HeldChange]
+    def __init__(self, mark: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[HeldChange, _Mapping]]] = ...) -> None: ...
 
 class ChangeMark(_message.Message):
     __slots__ = ("log", "epoch")
@@ -113,7 +145,7 @@ class RawMomentum(_message.Message):
     def __init__(self, accum_id: _Optional[str] = ..., accum_seen_version: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., lr_imag: _Optional[float] = ..., momentum_imag: _Optional[float] = ..., use_nesterov: bool = ..., accum_seen_stamp: _Optional[int] = ...) -> None: ...
 
 class Op(_message.Message):
-    __slots__ = ("kind", "object_id", "seen_version", "writes", "reads", "by_rows", "lr", "newer_than", "raw", "fill", "manifest", "version", "seen_stamp", "rates", "base_version", "round", "closes_round", "steps", "check_only", "tasks", "revision", "finishes", "cut", "reads_state", "changes", "clock_s")
+    __slots__ = ("kind", "object_id", "seen_version", "writes", "reads", "by_rows", "lr", "newer_than", "raw", "fill", "manifest", "version", "seen_stamp", "rates", "base_version", "round", "closes_round", "steps", "check_only", "tasks", "revision", "finishes", "cut", "reads_state", "changes", "clock_s", "held")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         READ: _ClassVar[Op.Kind]
@@ -166,6 +198,7 @@ class Op(_message.Message):
     READS_STATE_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     CLOCK_S_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     kind: Op.Kind
     object_id: str
     seen_version: int
@@ -192,7 +225,8 @@ class Op(_message.Message):
     reads_state: bool
     changes: ChangeMark
     clock_s: float
-    def __init__(self, kind: _Optional[_Union[Op.Kind, str]] = ..., object_id: _Optional[str] = ..., seen_version: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., reads: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., by_rows: bool = ..., lr: _Optional[float] = ..., newer_than: _Optional[int] = ..., raw: _Optional[_Union[RawMomentum, _Mapping]] = ..., fill: _Optional[_Union[Fill, _Mapping]] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., version: _Optional[int] = ..., seen_stamp: _Optional[int] = ..., rates: _Optional[_Iterable[_Union[_rounds_pb2.Rate, _Mapping]]] = ..., base_version: _Optional[int] = ..., round: _Optional[_Union[_rounds_pb2.RoundOp, _Mapping]] = ..., closes_round: bool = ..., steps: _Optional[_Iterable[int]] = ..., check_only: bool = ..., tasks: _Optional[int] = ..., revision: _Optional[int] = ..., finishes: bool = ..., cut: _Optional[str] = ..., reads_state: bool = ..., changes: _Optional[_Union[ChangeMark, _Mapping]] = ..., clock_s: _Optional[float] = ...) -> None: ...
+    held: HeldQuery
+    def __init__(self, kind: _Optional[_Union[Op.Kind, str]] = ..., object_id: _Optional[str] = ..., seen_version: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., reads: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., by_rows: bool = ..., lr: _Optional[float] = ..., newer_than: _Optional[int] = ..., raw: _Optional[_Union[RawMomentum, _Mapping]] = ..., fill: _Optional[_Union[Fill, _Mapping]] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., version: _Optional[int] = ..., seen_stamp: _Optional[int] = ..., rates: _Optional[_Iterable[_Union[_rounds_pb2.Rate, _Mapping]]] = ..., base_version: _Optional[int] = ..., round: _Optional[_Union[_rounds_pb2.RoundOp, _Mapping]] = ..., closes_round: bool = ..., steps: _Optional[_Iterable[int]] = ..., check_only: bool = ..., tasks: _Optional[int] = ..., revision: _Optional[int] = ..., finishes: bool = ..., cut: _Optional[str] = ..., reads_state: bool = ..., changes: _Optional[_Union[ChangeMark, _Mapping]] = ..., clock_s: _Optional[float] = ..., held: _Optional[_Union[HeldQuery, _Mapping]] = ...) -> None: ...
 
 class UpdateId(_message.Message):
     __slots__ = ("client", "number", "oldest_unfinished", "age_s", "tasks", "after_stamp", "attempt")
@@ -237,7 +271,7 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[str] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("versions", "failure", "stamps", "round", "revisions", "horizon", "steps", "keyed", "spare_bytes", "changes")
+    __slots__ = ("versions", "failure", "stamps", "round", "revisions", "horizon", "steps", "keyed", "spare_bytes", "changes", "held")
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     STAMPS_FIELD_NUMBER: _ClassVar[int]
@@ -248,6 +282,7 @@ class Reply(_message.Message):
     KEYED_FIELD_NUMBER: _ClassVar[int]
     SPARE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     versions: _containers.RepeatedScalarFieldContainer[int]
     failure: Failure
     stamps: _containers.RepeatedScalarFieldContainer[int]
@@ -258,7 +293,8 @@ class Reply(_message.Message):
     keyed: _containers.RepeatedCompositeFieldContainer[_manifest_pb2.KeyedState]
     spare_bytes: int
     changes: ChangeReport
-    def __init__(self, versions: _Optional[_Iterable[int]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., stamps: _Optional[_Iterable[int]] = ..., round: _Optional[_Union[_rounds_pb2.RoundReply, _Mapping]] = ..., revisions: _Optional[_Iterable[int]] = ..., horizon: _Optional[_Union[RetryHorizon, _Mapping]] = ..., steps: _Optional[_Iterable[int]] = ..., keyed: _Optional[_Iterable[_Union[_manifest_pb2.KeyedState, _Mapping]]] = ..., spare_bytes: _Optional[int] = ..., changes: _Optional[_Union[ChangeReport, _Mapping]] = ...) -> None: ...
+    held: HeldReport
+    def __init__(self, versions: _Optional[_Iterable[int]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., stamps: _Optional[_Iterable[int]] = ..., round: _Optional[_Union[_rounds_pb2.RoundReply, _Mapping]] = ..., revisions: _Optional[_Iterable[int]] = ..., horizon: _Optional[_Union[RetryHorizon, _Mapping]] = ..., steps: _Optional[_Iterable[int]] = ..., keyed: _Optional[_Iterable[_Union[_manifest_pb2.KeyedState, _Mapping]]] = ..., spare_bytes: _Optional[int] = ..., changes: _Optional[_Union[ChangeReport, _Mapping]] = ..., held: _Optional[_Union[HeldReport, _Mapping]] = ...) -> None: ...
 
 class RetryHorizon(_message.Message):
     __slots__ = ("stamp", "forgotten_stamp", "forgotten_ago_s")

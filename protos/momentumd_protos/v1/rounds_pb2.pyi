@@ -8,6 +8,19 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Coding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PLAIN: _ClassVar[Coding]
+    INT8: _ClassVar[Coding]
+    INT4: _ClassVar[Coding]
+    TOP_64: _ClassVar[Coding]
+    TOP_128: _ClassVar[Coding]
+PLAIN: Coding
+INT8: Coding
+INT4: Coding
+TOP_64: Coding
+TOP_128: Coding
+
 class Rate(_message.Message):
     __slots__ = ("bucket", "lr", "scale")
     BUCKET_FIELD_NUMBER: _ClassVar[int]
@@ -19,7 +32,7 @@ class Rate(_message.Message):
     def __init__(self, bucket: _Optional[int] = ..., lr: _Optional[float] = ..., scale: _Optional[float] = ...) -> None: ...
 
 class Contribution(_message.Message):
-    __slots__ = ("trainer", "ticket", "base", "weight", "rates", "names", "shares", "share", "zero_fill")
+    __slots__ = ("trainer", "ticket", "base", "weight", "rates", "names", "shares", "share", "zero_fill", "fragments", "turns_missed")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +42,8 @@ class Contribution(_message.Message):
     SHARES_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     ZERO_FILL_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    TURNS_MISSED_FIELD_NUMBER: _ClassVar[int]
     trainer: str
     ticket: str
     base: int
@@ -38,10 +53,12 @@ class Contribution(_message.Message):
     shares: int
     share: int
     zero_fill: bool
-    def __init__(self, trainer: _Optional[str] = ..., ticket: _Optional[str] = ..., base: _Optional[int] = ..., weight: _Optional[float] = ..., rates: _Optional[_Iterable[_Union[Rate, _Mapping]]] = ..., names: _Optional[bytes] = ..., shares: _Optional[int] = ..., share: _Optional[int] = ..., zero_fill: bool = ...) -> None: ...
+    fragments: int
+    turns_missed: int
+    def __init__(self, trainer: _Optional[str] = ..., ticket: _Optional[str] = ..., base: _Optional[int] = ..., weight: _Optional[float] = ..., rates: _Optional[_Iterable[_Union[Rate, _Mapping]]] = ..., names: _Optional[bytes] = ..., shares: _Optional[int] = ..., share: _Optional[int] = ..., zero_fill: bool = ..., fragments: _Optional[int] = ..., turns_missed: _Optional[int] = ...) -> None: ...
 
 class RoundOp(_message.Message):
-    __slots__ = ("action", "contribution", "cluster_def", "attempt", "may_be_counted", "counted", "hold", "awaits", "has_no_turn")
+    __slots__ = ("action", "contribution", "cluster_def", "attempt", "may_be_counted", "counted", "hold", "awaits", "has_no_turn", "fragments")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         LOOK: _ClassVar[RoundOp.Action]
@@ -63,6 +80,7 @@ class RoundOp(_message.Message):
     HOLD_FIELD_NUMBER: _ClassVar[int]
     AWAITS_FIELD_NUMBER: _ClassVar[int]
     HAS_NO_TURN_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
     action: RoundOp.Action
     contribution: Contribution
     cluster_def: _config_pb2.ClusterDef
@@ -72,10 +90,11 @@ class RoundOp(_message.Message):
     hold: bool
     awaits: bool
     has_no_turn: bool
-    def __init__(self, action: _Optional[_Union[RoundOp.Action, str]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., cluster_def: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ..., attempt: _Optional[int] = ..., may_be_counted: bool = ..., counted: _Optional[_Iterable[_Union[Contribution, _Mapping]]] = ..., hold: bool = ..., awaits: bool = ..., has_no_turn: bool = ...) -> None: ...
+    fragments: int
+    def __init__(self, action: _Optional[_Union[RoundOp.Action, str]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., cluster_def: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ..., attempt: _Optional[int] = ..., may_be_counted: bool = ..., counted: _Optional[_Iterable[_Union[Contribution, _Mapping]]] = ..., hold: bool = ..., awaits: bool = ..., has_no_turn: bool = ..., fragments: _Optional[int] = ...) -> None: ...
 
 class RoundMove(_message.Message):
-    __slots__ = ("action", "object_id", "revision", "attempt", "contribution", "folded", "share", "version", "counted", "revised", "cluster_def")
+    __slots__ = ("action", "object_id", "revision", "attempt", "contribution", "folded", "share", "version", "counted", "revised", "cluster_def", "scale")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FOLD: _ClassVar[RoundMove.Action]
@@ -83,11 +102,13 @@ class RoundMove(_message.Message):
         PREPARE: _ClassVar[RoundMove.Action]
         COMMIT: _ClassVar[RoundMove.Action]
         REVISE: _ClassVar[RoundMove.Action]
+        WEIGH: _ClassVar[RoundMove.Action]
     FOLD: RoundMove.Action
     MEASURE: RoundMove.Action
     PREPARE: RoundMove.Action
     COMMIT: RoundMove.Action
     REVISE: RoundMove.Action
+    WEIGH: RoundMove.Action
     ACTION_FIELD_NUMBER: _ClassVar[int]
     OBJECT_ID_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +120,7 @@ class RoundMove(_message.Message):
     COUNTED_FIELD_NUMBER: _ClassVar[int]
     REVISED_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_DEF_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
     action: RoundMove.Action
     object_id: str
     revision: int
@@ -110,31 +132,78 @@ class RoundMove(_message.Message):
     counted: _containers.RepeatedCompositeFieldContainer[Contribution]
     revised: _manifest_pb2.Manifest
     cluster_def: _config_pb2.ClusterDef
-    def __init__(self, action: _Optional[_Union[RoundMove.Action, str]] = ..., object_id: _Optional[str] = ..., revision: _Optional[int] = ..., attempt: _Optional[int] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., folded: _Optional[int] = ..., share: _Optional[float] = ..., version: _Optional[int] = ..., counted: _Optional[_Iterable[_Union[Contribution, _Mapping]]] = ..., revised: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., cluster_def: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ...) -> None: ...
+    scale: float
+    def __init__(self, action: _Optional[_Union[RoundMove.Action, str]] = ..., object_id: _Optional[str] = ..., revision: _Optional[int] = ..., attempt: _Optional[int] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., folded: _Optional[int] = ..., share: _Optional[float] = ..., version: _Optional[int] = ..., counted: _Optional[_Iterable[_Union[Contribution, _Mapping]]] = ..., revised: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., cluster_def: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ..., scale: _Optional[float] = ...) -> None: ...
 
 class MoveReply(_message.Message):
-    __slots__ = ("version", "squared_norm")
+    __slots__ = ("version", "squared_norm", "received_bytes", "sent_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: int
     squared_norm: float
-    def __init__(self, version: _Optional[int] = ..., squared_norm: _Optional[float] = ...) -> None: ...
+    received_bytes: int
+    sent_bytes: int
+    def __init__(self, version: _Optional[int] = ..., squared_norm: _Optional[float] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
+
+class UpdateReport(_message.Message):
+    __slots__ = ("version", "norm", "gradients", "clipped", "staleness", "received_bytes", "sent_bytes", "is_leap")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    CLIPPED_FIELD_NUMBER: _ClassVar[int]
+    STALENESS_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_LEAP_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    norm: float
+    gradients: int
+    clipped: int
+    staleness: int
+    received_bytes: int
+    sent_bytes: int
+    is_leap: bool
+    def __init__(self, version: _Optional[int] = ..., norm: _Optional[float] = ..., gradients: _Optional[int] = ..., clipped: _Optional[int] = ..., staleness: _Optional[int] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., is_leap: bool = ...) -> None: ...
+
+class TrainerReport(_message.Message):
+    __slots__ = ("name", "counted", "late", "missed", "clipped", "share", "behind_s")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
+    LATE_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    CLIPPED_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    BEHIND_S_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    counted: int
+    late: int
+    missed: int
+    clipped: int
+    share: float
+    behind_s: float
+    def __init__(self, name: _Optional[str] = ..., counted: _Optional[int] = ..., late: _Optional[int] = ..., missed: _Optional[int] = ..., clipped: _Optional[int] = ..., share: _Optional[float] = ..., behind_s: _Optional[float] = ...) -> None: ...
 
 class RoundState(_message.Message):
-    __slots__ = ("version", "arrived", "missing", "size", "open_s", "trouble")
+    __slots__ = ("version", "arrived", "missing", "size", "open_s", "trouble", "age_s", "trainers")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ARRIVED_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     OPEN_S_FIELD_NUMBER: _ClassVar[int]
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    TRAINERS_FIELD_NUMBER: _ClassVar[int]
     version: int
     arrived: _containers.RepeatedScalarFieldContainer[str]
     missing: _containers.RepeatedScalarFieldContainer[str]
     size: int
     open_s: float
     trouble: str
-    def __init__(self, version: _Optional[int] = ..., arrived: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., open_s: _Optional[float] = ..., trouble: _Optional[str] = ...) -> None: ...
+    age_s: float
+    trainers: _containers.RepeatedCompositeFieldContainer[TrainerReport]
+    def __init__(self, version: _Optional[int] = ..., arrived: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., open_s: _Optional[float] = ..., trouble: _Optional[str] = ..., age_s: _Optional[float] = ..., trainers: _Optional[_Iterable[_Union[TrainerReport, _Mapping]]] = ...) -> None: ...
 
 class RoundReply(_message.Message):
     __slots__ = ("verdict", "state", "lease_s", "times_late", "attempt", "next_attempt")

@@ -10,12 +10,13 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("request", "name", "run", "registry", "list", "time_s", "payload_file", "previous_end")
+    __slots__ = ("request", "name", "run", "registry", "list", "held", "time_s", "payload_file", "previous_end")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     REGISTRY_FIELD_NUMBER: _ClassVar[int]
     LIST_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     TIME_S_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FILE_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_END_FIELD_NUMBER: _ClassVar[int]
@@ -24,10 +25,11 @@ class Record(_message.Message):
     run: int
     registry: _registry_pb2.RegistryChange
     list: _registry_pb2.NameList
+    held: _request_pb2.HeldChange
     time_s: float
     payload_file: PayloadFile
     previous_end: int
-    def __init__(self, request: _Optional[_Union[_request_pb2.Request, _Mapping]] = ..., name: _Optional[_Union[_registry_pb2.NameEntry, _Mapping]] = ..., run: _Optional[int] = ..., registry: _Optional[_Union[_registry_pb2.RegistryChange, _Mapping]] = ..., list: _Optional[_Union[_registry_pb2.NameList, _Mapping]] = ..., time_s: _Optional[float] = ..., payload_file: _Optional[_Union[PayloadFile, _Mapping]] = ..., previous_end: _Optional[int] = ...) -> None: ...
+    def __init__(self, request: _Optional[_Union[_request_pb2.Request, _Mapping]] = ..., name: _Optional[_Union[_registry_pb2.NameEntry, _Mapping]] = ..., run: _Optional[int] = ..., registry: _Optional[_Union[_registry_pb2.RegistryChange, _Mapping]] = ..., list: _Optional[_Union[_registry_pb2.NameList, _Mapping]] = ..., held: _Optional[_Union[_request_pb2.HeldChange, _Mapping]] = ..., time_s: _Optional[float] = ..., payload_file: _Optional[_Union[PayloadFile, _Mapping]] = ..., previous_end: _Optional[int] = ...) -> None: ...
 
 class PayloadFile(_message.Message):
     __slots__ = ("name", "size_bytes", "piece_bytes", "checksums")

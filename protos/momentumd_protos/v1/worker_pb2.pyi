@@ -111,7 +111,7 @@ class GetTaskStatusRequest(_message.Message):
     def __init__(self, want_manifests: bool = ..., only_tensorflows: bool = ...) -> None: ...
 
 class StoredObject(_message.Message):
-    __slots__ = ("id", "name", "version", "bytes", "manifest", "round", "kind", "tasks", "keys")
+    __slots__ = ("id", "name", "version", "bytes", "manifest", "round", "kind", "tasks", "keys", "updates")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +121,7 @@ class StoredObject(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
@@ -130,7 +131,8 @@ class StoredObject(_message.Message):
     kind: str
     tasks: int
     keys: KeyTotals
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., round: _Optional[_Union[_rounds_pb2.RoundState, _Mapping]] = ..., kind: _Optional[str] = ..., tasks: _Optional[int] = ..., keys: _Optional[_Union[KeyTotals, _Mapping]] = ...) -> None: ...
+    updates: _containers.RepeatedCompositeFieldContainer[_rounds_pb2.UpdateReport]
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., bytes: _Optional[int] = ..., manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., round: _Optional[_Union[_rounds_pb2.RoundState, _Mapping]] = ..., kind: _Optional[str] = ..., tasks: _Optional[int] = ..., keys: _Optional[_Union[KeyTotals, _Mapping]] = ..., updates: _Optional[_Iterable[_Union[_rounds_pb2.UpdateReport, _Mapping]]] = ...) -> None: ...
 
 class KeyTotals(_message.Message):
     __slots__ = ("rows", "waiting", "admitted", "evicted", "expired")

@@ -121,10 +121,10 @@ class CpuBackend:
         self._warm.add(variant)
         return all(verdicts)
 
-    async def blend(self, pairs: Sequence[tuple[Array, Array]], share: float) -> None:
-        """Makes each first array the mean of itself and the second, in which the second has that share."""
+    async def blend(self, pairs: Sequence[tuple[Array, Array]], share: float, scale: float = 1.0) -> None:
+        """Makes each first array the mean of itself and `scale` times the second, which has that share."""
         jobs = [
-            functools.partial(self._call, "blend", mean[at : at + count], grad[at : at + count], share)
+            functools.partial(self._call, "blend", mean[at : at + count], grad[at : at + count], share, scale)
             for mean, grad in pairs
             for count in [_JOB_BYTES // mean.itemsize]
             for at in range(0, mean.size, count)

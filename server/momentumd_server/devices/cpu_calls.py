@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from momentumd_common import dtypes
+from momentumd_common.codecs import Codec
 from momentumd_common.dtypes import Array, DType
 from momentumd_common.gradients import BOUNDS
 from momentumd_common.keys import words_of
@@ -87,9 +88,14 @@ def _move(work: Read | Write) -> Call:
     return partial(kernels.convert, seen(target), seen(source))
 
 
-def blend(mean: Array, grad: Array, share: float) -> None:
+def blend(mean: Array, grad: Array, share: float, scale: float) -> None:
     mean = seen(mean)
-    kernels.blend(mean, seen(grad), np.array([share, 1 - share], mean.dtype))
+    kernels.blend(mean, seen(grad), np.array([share * scale, 1 - share], mean.dtype))
+
+
+def blend_coded(mean: Array, codec: Codec, payload: Array, share: float, scale: float) -> None:
+    for start, piece in codec.decoded(payload, mean.size):
+        blend(mean[start : start + piece.size], piece, share, scale)
 
 
 def is_moderate(data: Array) -> bool:

@@ -147,8 +147,14 @@ class StateDirectory:
         return next(iter(SegmentReader(path, may_be_torn=False)), None) if path.exists() else None
 
     def drop_means(self, but_for: Iterable[str]) -> None:
-        for path in set(self._means.glob("*.mean")) - set(map(self._mean, but_for)):
-            path.unlink()
+        """Their held values go too."""
+        kept = {self._mean(each).stem for each in but_for}
+        for path in [*self._means.glob("*.mean"), *self._means.glob("*.held")]:
+            if path.stem not in kept:
+                path.unlink()
+
+    def held_path(self, object_id: str) -> Path:
+        return self._mean(object_id).with_suffix(".held")
 
     def _mean(self, object_id: str) -> Path:
         return self._means / f"{hashlib.sha256(object_id.encode()).hexdigest()[:24]}.mean"

@@ -29,6 +29,7 @@ class Counters:
         self.transports = {name: TransportCounts() for name in TRANSPORTS}
         self.updates = dict.fromkeys(Kind, 0)
         self.repeats = self.stale_gradients = self.late_gradients = self.closed_rounds = self.voided_rounds = 0
+        self.late_counted_gradients = self.clipped_gradients = self.norm_leaps = 0
         self.admitted_rows = self.evicted_rows = self.expired_rows = 0
         self.open_lanes = dict.fromkeys(LANES, 0)
         self.masters_lanes = 0  # Those of `open_lanes` that masters opened, and keep after their clients have gone.

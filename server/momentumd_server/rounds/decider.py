@@ -6,18 +6,18 @@ its own; from then on, and after any restart, it brings the others to its versio
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from momentumd_common.errors import NO_VERDICT, DataLoss, Error, FailedPrecondition, NotFound, reworded
 from momentumd_common.layout import Manifest, checked_name
-from momentumd_common.rules import clip_scale
+from momentumd_common.rules import clip_scale, scale_to
 from momentumd_protos.v1.request_pb2 import Op, Request
-from momentumd_protos.v1.rounds_pb2 import Contribution, MoveReply, Rate, RoundMove, RoundOp, RoundReply, RoundState
+from momentumd_protos.v1.rounds_pb2 import Contribution, MoveReply, RoundMove, RoundOp, RoundReply, RoundState
 from momentumd_server.machine.canvass import Canvass
 from momentumd_server.machine.events import Action, Answer, Call, Event, HungUp, Tell, Told, Wait, checked_move
-from momentumd_server.rounds.round import Entry, Round
+from momentumd_server.rounds.round import Arrival, Entry, Round
 from momentumd_server.runtime.closed_rounds import ClosedRounds
 
 TURNS_MAX = 8
@@ -33,6 +33,7 @@ class Phase(enum.Enum):
     IDLE = enum.auto()  # The group is not in rounds.
     ALIGNING = enum.auto()  # The other tasks are being brought to this one's version.
     OPEN = enum.auto()
+    WEIGHING = enum.auto()  # One gradient's norm is being found, to clip it.
     FOLDING = enum.auto()
     MEASURING = enum.auto()
     PREPARING = enum.auto()
@@ -43,13 +44,16 @@ class Phase(enum.Enum):
 _MOVES = {
     Phase.IDLE: {Phase.ALIGNING, Phase.REVISING},
     Phase.ALIGNING: {Phase.ALIGNING, Phase.OPEN},
-    Phase.OPEN: {Phase.FOLDING, Phase.MEASURING, Phase.PREPARING, Phase.REVISING},
+    Phase.OPEN: {Phase.WEIGHING, Phase.FOLDING, Phase.MEASURING, Phase.PREPARING, Phase.REVISING},
+    Phase.WEIGHING: {Phase.FOLDING, Phase.OPEN},
     Phase.FOLDING: {Phase.OPEN},
     Phase.MEASURING: {Phase.PREPARING, Phase.OPEN},
     Phase.PREPARING: {Phase.COMMITTING, Phase.OPEN},
     Phase.COMMITTING: {Phase.ALIGNING},
     Phase.REVISING: {Phase.IDLE},
 }
+_ADDING = (Phase.WEIGHING, Phase.FOLDING)
+_TAKING = (Phase.OPEN, *_ADDING)
 
 
 class Group(Protocol):
@@ -61,13 +65,14 @@ class Group(Protocol):
 
 
 class Observer(Protocol):
-    def closed(self, number: int, state: RoundState) -> None: ...
+    def closed(self, state: RoundState, arrivals: Sequence[Arrival], accounts: Collection[MoveReply]) -> None:
+        """`accounts` are the tasks' answers to PREPARE."""
 
     def voided(self, number: int, cause: Error) -> None: ...
 
     def held_up(self, cause: Error) -> None: ...
 
-    def late(self) -> None: ...
+    def late(self, trainer: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -84,12 +89,14 @@ class Decider:
         self._terms = terms
         self._observer = observer
         self._gathered_s = now_s + _GATHERING_S
-        self._round = Round(group.version)
+        self._round = Round(group.version, now_s)
         self._attempt = (terms.run << _RUN_SHIFT) + 1
         self._canvass = Canvass("MoveRound", {}, _TIMEOUT_S)
         self._folding: Entry | None = None
+        self._fold = RoundMove()  # For that gradient.
         self._refused: tuple[str, Error] | None = None  # The last ticket whose fold was refused, and why.
         self._closing = RoundState()  # The round that is being closed, as it stood.
+        self._accounts: list[MoveReply] = []  # The tasks' answers when it was prepared.
         self._revised: RoundMove | None = None
         self._obstacle: Error | None = None
         self._tells: list[Tell] = []
@@ -103,6 +110,7 @@ class Decider:
             size=self._round.size(rounds),
             open_s=self._round.open_s(now_s),
             trouble=str(self._obstacle or ""),
+            age_s=now_s - self._round.opened_s,
         )
 
     def wakes_at_s(self, now_s: float) -> float:
@@ -136,18 +144,27 @@ class Decider:
         if request.action == RoundOp.LOOK:
             if not is_in_rounds:
                 raise FailedPrecondition(f"{self._group.manifest} does not take gradients in rounds", "WRONG_MODE")
-            is_settled = self.phase in (Phase.OPEN, Phase.FOLDING) and now_s < self._closes_at_s()
+            is_settled = self.phase in _TAKING and now_s < self._closes_at_s()
             return Answer(RoundReply(state=self.state(now_s))) if is_settled or self._obstacle else self._wait()
         entry = Entry.of(request.contribution)
         if is_in_rounds and self.phase in (Phase.IDLE, Phase.ALIGNING, Phase.COMMITTING):
             return self._wait()
-        if not is_in_rounds or entry.base < self._round.base:
+        if not is_in_rounds or (entry.base < self._round.base and not self._takes_late(entry)):
             return Answer(self._past_verdict(entry, request.may_be_counted, now_s))
         if entry.base > self._round.base:
             raise DataLoss(
                 f"the gradient's base is version {entry.base}, but the group is at {self._round.base}", "STATE_LOST"
             )
         return self._open_verdict(entry, request, now_s)
+
+    def _takes_late(self, entry: Entry) -> bool:
+        """A trainer's gradients count in the order of their bases, one for each, so none can count twice."""
+        if self._round.has(entry) or (self._folding and self._folding.ticket == entry.ticket):
+            return True
+        rounds = self._group.manifest.spec.rounds
+        is_recent = rounds is not None and entry.fragments <= 1 and self._round.base - entry.base <= rounds.max_lateness
+        is_new = self._group.closed.has_none_from(entry.trainer, entry.base)
+        return is_recent and is_new and not self._round.was_turned_away(entry)
 
     def _past_verdict(self, entry: Entry, may_be_counted: bool, now_s: float) -> RoundReply:
         was_applied = self._group.closed.was_applied(entry.trainer, entry.ticket, entry.base)
@@ -160,7 +177,7 @@ class Decider:
             return RoundReply(verdict=RoundReply.ENDED)
         times_late, is_new = self._round.note_late(entry)
         if is_new:
-            self._observer.late()
+            self._observer.late(entry.trainer)
         return RoundReply(verdict=RoundReply.LATE, times_late=times_late, state=self.state(now_s))
 
     def _open_verdict(self, entry: Entry, op: RoundOp, now_s: float) -> Answer | Wait:
@@ -174,12 +191,12 @@ class Decider:
         is_outdated = op.action == RoundOp.COUNT and op.attempt != self._attempt
         if is_outdated or op.action == RoundOp.AWAIT:
             return Answer(RoundReply(verdict=RoundReply.VOID))
-        if self.phase not in (Phase.OPEN, Phase.FOLDING) or self._revised or now_s >= self._closes_at_s():
+        if self.phase not in _TAKING or self._revised or now_s >= self._closes_at_s():
             return self._wait()
         try:
             self._round.check_fits(entry, self._group.manifest.spec.buckets)
         except Error:
-            self._round.end_turn(entry)
+            self._round.turn_away(entry)
             raise
         if entry.weight and op.action == RoundOp.ENTER:
             turns = min(max(self._gradients_that_fit(), 1), TURNS_MAX)
@@ -190,10 +207,21 @@ class Decider:
             self._round.count(entry, now_s)
             return Answer(RoundReply(verdict=RoundReply.COUNTED))
         if self.phase is Phase.OPEN and self._round.note_staged(entry, op.contribution.share):
-            self._folding = entry
-            fold = RoundMove(action=RoundMove.FOLD, contribution=op.contribution, share=self._round.share_of(entry))
-            self._move(Phase.FOLDING, fold)
+            self._start_fold(entry, op.contribution)
         return self._wait()
+
+    def _start_fold(self, entry: Entry, contribution: Contribution) -> None:
+        self._folding = entry
+        self._fold = RoundMove(action=RoundMove.FOLD, contribution=contribution, share=self._round.share_of(entry))
+        self._fold.contribution.base = self._round.base
+        if self._clip_each() is None:
+            self._move(Phase.FOLDING, self._fold)
+        else:
+            self._move(Phase.WEIGHING, RoundMove(action=RoundMove.WEIGH, contribution=self._fold.contribution))
+
+    def _clip_each(self) -> float | None:
+        rounds = self._group.manifest.spec.rounds
+        return rounds.clip_each if rounds else None
 
     def _attach(self, op: RoundOp, now_s: float) -> Answer | Wait:
         who, reply = op.contribution, RoundReply(lease_s=self._terms.lease_s)
@@ -252,8 +280,11 @@ class Decider:
             self._hear_of_failure(self._canvass.obstacle)
             return
         self._obstacle, replies = None, self._canvass.replies.values()
-        if self.phase is Phase.FOLDING and self._folding:
-            self._round.count(self._folding, now_s)
+        if self.phase is Phase.WEIGHING:
+            self._fold.scale = scale_to(self._clip_each(), sum(reply.squared_norm for reply in replies))
+            self._move(Phase.FOLDING, self._fold)
+        elif self.phase is Phase.FOLDING and self._folding:
+            self._round.count(self._folding, now_s, self._fold.HasField("scale") and self._fold.scale < 1)
             self._end_fold()
         elif self.phase is Phase.MEASURING:
             terms, squared_norm = self._closing_terms(), sum(reply.squared_norm for reply in replies)
@@ -261,10 +292,11 @@ class Decider:
                 rate.scale = clip_scale(self._group.manifest.spec.buckets[rate.bucket].rule, squared_norm)
             self._prepare(terms)
         elif self.phase is Phase.PREPARING:
+            self._accounts = list(replies)
             commit = RoundMove(action=RoundMove.COMMIT, version=self._round.base + 1)
             self._move(Phase.COMMITTING, commit, self._own_task())
         elif self.phase is Phase.COMMITTING:
-            self._observer.closed(self._group.version, self._closing)
+            self._observer.closed(self._closing, self._round.arrivals, self._accounts)
             self._align(self._group.version)
         elif self.phase is Phase.REVISING:
             self._round.spans_revisions = bool(self._round.arrived)
@@ -273,11 +305,11 @@ class Decider:
         elif (newest := max(reply.version for reply in replies)) > min(reply.version for reply in replies):
             self._align(newest)  # Shards that have taken steps as they came may differ.
         else:
-            self._open(newest)
+            self._open(newest, now_s)
 
     def _hear_of_failure(self, cause: Error) -> None:
         is_lost = any(error.reason == "ROUND_LOST" for error in self._canvass.errors.values())
-        is_refused_fold = self.phase is Phase.FOLDING and not isinstance(cause, NO_VERDICT)
+        is_refused_fold = self.phase in _ADDING and not isinstance(cause, NO_VERDICT)
         if (is_lost and self.phase in (Phase.MEASURING, Phase.PREPARING)) or is_refused_fold:
             self._void(cause, is_lost)
             return
@@ -305,18 +337,25 @@ class Decider:
         self._folding = None
         self._enter(Phase.OPEN)
 
-    def _open(self, version: int) -> None:
+    def _open(self, version: int, now_s: float) -> None:
         if version != self._round.base:
-            self._round.advance(version)
+            rounds = self._group.manifest.spec.rounds
+            self._round.advance(version, now_s, takes_late=bool(rounds and rounds.max_lateness))
         self._enter(Phase.OPEN)
 
     def _closing_terms(self) -> Contribution:
-        last = self._round.in_mean[-1:]
-        rates = last[0].learning_rates(self._group.manifest.spec.buckets) if last else {}
-        return Contribution(base=self._round.base, rates=[Rate(bucket=index, lr=lr) for index, lr in rates.items()])
+        terms = Contribution(base=self._round.base)
+        if entry := self._round.pace_setter():
+            terms.fragments = entry.fragments
+            for index, lr in entry.learning_rates(self._group.manifest.spec.buckets).items():
+                terms.rates.add(bucket=index, lr=lr)
+        return terms
 
     def _prepare(self, terms: Contribution) -> None:
-        counted = [Contribution(trainer=each.trainer, ticket=each.ticket) for each in self._round.arrived.values()]
+        counted = [
+            Contribution(trainer=each.entry.trainer, ticket=each.entry.ticket, turns_missed=each.rounds_late)
+            for each in self._round.arrivals
+        ]
         self._move(Phase.PREPARING, RoundMove(action=RoundMove.PREPARE, contribution=terms), counted=counted)
 
     def _align(self, version: int) -> None:

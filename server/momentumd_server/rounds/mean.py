@@ -3,13 +3,14 @@
 import asyncio
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
 
 from momentumd_common import dtypes
 from momentumd_common.dtypes import Array
 from momentumd_common.errors import InvalidArgument
+from momentumd_common.ranges import Range, joined, without
 from momentumd_common.regions import aligned
 from momentumd_protos.v1.request_pb2 import Span
 from momentumd_server.concurrency import uninterrupted
@@ -17,13 +18,6 @@ from momentumd_server.devices.host_memory import zeroed_bytes
 from momentumd_server.devices.inventory import Inventory
 from momentumd_server.runtime.ops import Access
 from momentumd_server.runtime.store import StoredObject
-
-
-class _Range(NamedTuple):
-    shard: int
-    start: int
-    stop: int
-    is_value: bool
 
 
 class Mean:
@@ -35,7 +29,7 @@ class Mean:
         self.memory: Array | None = None  # It is charged to the host.
         self.spans: list[Span] = []
         self.arrays: list[Array] = []
-        self._ranges: list[_Range] = []
+        self._ranges: list[Range] = []
         self._zero_fills = False  # One of its gradients has allowed the others to cover other elements.
         self._remainders: dict[int, Array] = {}  # By shard: what rounding has taken from each integer's mean.
 
@@ -45,36 +39,44 @@ class Mean:
             self._inventory.devices[0].refund(self.memory.size)
             self.memory = None
 
-    async def start(self, writes: Sequence[Access], zero_fills: bool) -> None:
+    async def start(self, writes: Sequence[Access], scale: float, zero_fills: bool) -> None:
         self._lay_out(_covered(writes))
         self._zero_fills, self._remainders = zero_fills, {}
-        await self._blend(writes, 1, known=[])
+        await self._blend(writes, 1, scale, known=[])
 
-    async def add(self, writes: Sequence[Access], share: float, zero_fills: bool) -> None:
+    async def add(self, writes: Sequence[Access], share: float, scale: float, zero_fills: bool) -> None:
         """A gradient that is left out counts as zero. A value that is left out does not count."""
         ours, theirs = self._ranges, _covered(writes)
         self._zero_fills |= zero_fills
         if theirs != ours:
             if not self._zero_fills:
                 raise InvalidArgument("this gradient covers other elements than the round's others", "ROUND_MISMATCH")
-            await self._widen(_joined([*ours, *theirs], may_overlap=True))
-            left_out = [self._at(each) for each in _without(ours, theirs) if not each.is_value]
+            await self._widen(_either(ours, theirs))
+            left_out = [self._at(each) for each in without(ours, theirs) if not each.is_value]
             await uninterrupted(asyncio.to_thread(_scale, left_out, 1 - share))
-        await self._blend(writes, share, known=ours)
+        await self._blend(writes, share, scale, known=ours)
 
-    async def _blend(self, writes: Sequence[Access], share: float, known: list[_Range]) -> None:
-        gradients = [(self._at(_range_of(each)), each.data) for each in writes if not each.span.is_value]
-        await self._inventory.host.blend(gradients, share)
+    async def _blend(self, writes: Sequence[Access], share: float, scale: float, known: list[Range]) -> None:
+        """`scale` is for what is trained."""
+        host, plain = self._inventory.host, dict[float, list[tuple[Array, Array]]]()
+        for each in writes:
+            mean, its_scale = self._at(_range_of(each)), scale if each.is_trained else 1.0
+            if each.codec:
+                await host.call("cpu.blend_coded", None, mean.nbytes, mean, each.codec, each.data, share, its_scale)
+            elif not each.is_value:
+                plain.setdefault(its_scale, []).append((mean, each.data))
+        for its_scale, pairs in plain.items():
+            await host.blend(pairs, share, its_scale)
         if values := [each for each in writes if each.span.is_value]:
             await uninterrupted(asyncio.to_thread(self._blend_values, values, share, known))
 
-    def _blend_values(self, writes: Sequence[Access], share: float, known: list[_Range]) -> None:
+    def _blend_values(self, writes: Sequence[Access], share: float, known: list[Range]) -> None:
         """Where trainers agree, the mean is their value bit for bit, whether it is an integer or infinite."""
         for access in writes:
             whole = _range_of(access)
             mean = self._at(whole)
             value = access.data.astype(mean.dtype, copy=False)
-            for new in _without([whole], known):
+            for new in without([whole], known):
                 part = slice(new.start - whole.start, new.stop - whole.start)
                 mean[part] = value[part]
             if dtypes.is_trainable(mean.dtype):
@@ -85,7 +87,7 @@ class Mean:
                     self._remainders[whole.shard] = np.zeros(access.shard.block.size, np.float32)
                 _blend_integers(mean, self._remainders[whole.shard][whole.start : whole.stop], value, share)
 
-    async def _widen(self, ranges: list[_Range]) -> None:
+    async def _widen(self, ranges: list[Range]) -> None:
         if ranges == self._ranges:
             return
         old = list(zip(self._ranges, self.arrays, strict=True))
@@ -98,7 +100,7 @@ class Mean:
 
         await uninterrupted(asyncio.to_thread(copy))
 
-    def _lay_out(self, ranges: list[_Range]) -> None:
+    def _lay_out(self, ranges: list[Range]) -> None:
         spans, end = [], 0
         for shard, start, stop, is_value in ranges:
             dtype = self._stored.shards[shard].block.dtype
@@ -115,49 +117,33 @@ class Mean:
             dtype = self._stored.shards[span.shard].block.dtype
             self.arrays.append(self.memory[span.at :][: span.count * dtype.itemsize].view(dtype))
 
-    def _at(self, where: _Range) -> Array:
+    def _at(self, where: Range) -> Array:
         index = bisect_right(self._ranges, where[:2], key=lambda each: each[:2]) - 1
         offset = self._ranges[index].start
         return self.arrays[index][where.start - offset : where.stop - offset]
 
 
-def _range_of(access: Access) -> _Range:
-    return _Range(access.shard.index, access.start, access.start + access.data.size, access.span.is_value)
+def _range_of(access: Access) -> Range:
+    return Range(access.shard.index, access.start, access.start + access.span.count, access.is_value)
 
 
-def _covered(writes: Sequence[Access]) -> list[_Range]:
+def _covered(writes: Sequence[Access]) -> list[Range]:
     """The same however a gradient was cut into shares."""
-    return _joined(map(_range_of, writes), may_overlap=False)
+    parts = [_range_of(access) for access in writes]
+    if _overlap(parts):
+        raise InvalidArgument("two shares of one gradient cover the same elements", "ROUND_MISMATCH")
+    return joined(parts)
 
 
-def _joined(parts: Iterable[_Range], may_overlap: bool) -> list[_Range]:
-    ranges: list[_Range] = []
-    for each in sorted(parts):
-        last = ranges[-1] if ranges and ranges[-1].shard == each.shard else None
-        if last and each.start < last.stop and not may_overlap:
-            raise InvalidArgument("two shares of one gradient cover the same elements", "ROUND_MISMATCH")
-        if last and each.start < last.stop and each.is_value != last.is_value:
-            raise InvalidArgument("one trainer sends a value where another sends a gradient", "ROUND_MISMATCH")
-        if last and each.start <= last.stop and each.is_value == last.is_value:
-            ranges[-1] = last._replace(stop=max(each.stop, last.stop))
-        else:
-            ranges.append(each)
+def _either(ours: list[Range], theirs: list[Range]) -> list[Range]:
+    ranges = joined([*ours, *theirs])
+    if _overlap(ranges):
+        raise InvalidArgument("one trainer sends a value where another sends a gradient", "ROUND_MISMATCH")
     return ranges
 
 
-def _without(ranges: list[_Range], others: list[_Range]) -> list[_Range]:
-    """The parts of `ranges` that `others` do not cover. Both are in order."""
-    parts = []
-    for each in ranges:
-        start = each.start
-        index = bisect_right(others, (each.shard, start), key=lambda other: (other.shard, other.stop))
-        while index < len(others) and others[index][:2] < (each.shard, each.stop):
-            if start < others[index].start:
-                parts.append(each._replace(start=start, stop=others[index].start))
-            start, index = others[index].stop, index + 1
-        if start < each.stop:
-            parts.append(each._replace(start=start))
-    return parts
+def _overlap(ranges: list[Range]) -> bool:
+    return any(first.shard == then.shard and then.start < first.stop for first, then in pairwise(sorted(ranges)))
 
 
 def _scale(arrays: Iterable[Array], factor: float) -> None:

@@ -2,16 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from momentumd_common import frames
 from momentumd_common.dtypes import Array
 from momentumd_common.errors import DataLoss, FailedPrecondition, InvalidArgument
-from momentumd_common.norms import squared_norm
+from momentumd_common.norms import rough_squared_norm, squared_norm
+from momentumd_common.rules import checked_rate, trains
 from momentumd_protos.v1.request_pb2 import Op, Request
-from momentumd_protos.v1.rounds_pb2 import Contribution, RoundMove, RoundOp
+from momentumd_protos.v1.rounds_pb2 import Contribution, MoveReply, RoundMove, RoundOp
 from momentumd_protos.v1.storage_pb2 import Record
+from momentumd_server.devices.cpu import QUICK_BYTES_MAX
 from momentumd_server.durability.journal import disk_error
 from momentumd_server.durability.task_disk import TaskDisk
 from momentumd_server.rounds.decider import TURNLESS_MAX, TURNS_MAX
@@ -32,6 +34,10 @@ class _Staged:
     has_turn: bool = True
     shares: dict[int, tuple[Sequence[Access], Array]] = field(default_factory=dict)  # Each with its memory.
 
+    @property
+    def writes(self) -> list[Access]:
+        return [access for accesses, _ in self.shares.values() for access in accesses if access.data.size]
+
 
 class Part:
     """Hold `lock` for every coroutine."""
@@ -45,6 +51,7 @@ class Part:
         self._mean = Mean(stored, runtime.store.inventory)
         self._newest = (0, 0)  # The highest base and attempt that a move has had. One that was delayed has less.
         self._progress = (0, 0, 0)  # The mean's base and attempt, and its number of gradients.
+        self._folded_bytes = 0
         self._prepared: tuple[Request, LocalTransfer] | None = None  # The update that applies a whole mean.
 
     def stage(self, contribution: Contribution, writes: Sequence[Access], memory: Array, has_turn: bool) -> None:
@@ -59,8 +66,10 @@ class Part:
 
     def sweep(self) -> None:
         surplus = sum(staged.has_turn for staged in self._staged.values()) - _STAGED_MAX
+        rounds = self._stored.manifest.spec.rounds
+        oldest = self._stored.version - (rounds.max_lateness if rounds else 0)
         for ticket, staged in list(self._staged.items()):
-            is_stale = staged.base < self._stored.version or time.monotonic() - staged.at_s > _STAGED_S
+            is_stale = staged.base < oldest or time.monotonic() - staged.at_s > _STAGED_S
             if is_stale or (staged.has_turn and surplus > 0):
                 surplus -= staged.has_turn
                 self._recycle(self._staged.pop(ticket))
@@ -71,26 +80,35 @@ class Part:
         self._mean.free()
 
     async def fold(self, move: RoundMove) -> None:
-        base, ticket = move.contribution.base, move.contribution.ticket
+        base = move.contribution.base
         self._require_newest(move)
         if self._progress[:2] == (base, move.attempt) and self._progress[2] > move.folded:
             return
         if not 0 <= move.share <= 1:
             raise InvalidArgument("a share must be from 0 to 1", "BAD_REQUEST")
         self._require_mean(move)
-        if ticket not in self._staged or len(self._staged[ticket].shares) != (move.contribution.shares or 1):
-            raise self._lost()
-        staged = self._staged.pop(ticket)
+        scale = checked_rate(move.scale, "a scale") if move.HasField("scale") else 1.0
+        staged = self._take_staged(move.contribution)
         try:
-            writes = [access for accesses, _ in staged.shares.values() for access in accesses if access.data.size]
+            writes = staged.writes
             self._progress, self._prepared = (0, 0, 0), None  # If this fails, the mean is of no use.
             if move.folded:
-                await self._mean.add(writes, move.share, move.contribution.zero_fill)
+                await self._mean.add(writes, move.share, scale, move.contribution.zero_fill)
             else:
-                await self._mean.start(writes, move.contribution.zero_fill)
+                await self._mean.start(writes, scale, move.contribution.zero_fill)
             self._progress = base, move.attempt, move.folded + 1
+            self._folded_bytes = sum(each.nbytes for each in writes) + (self._folded_bytes if move.folded else 0)
         finally:
             self._recycle(staged)
+
+    async def weigh(self, move: RoundMove) -> float:
+        self._require_newest(move)
+        staged = self._take_staged(move.contribution)  # Or a sweep could give its memory away meanwhile.
+        try:
+            return await asyncio.to_thread(squared_norm, _trained_in(staged.writes))
+        finally:
+            if self._staged.setdefault(move.contribution.ticket, staged) is not staged:
+                self._recycle(staged)
 
     async def measure(self, move: RoundMove) -> float:
         self._require_newest(move)
@@ -102,12 +120,12 @@ class Part:
                 clipped.append(mean)
         return await asyncio.to_thread(squared_norm, clipped)
 
-    async def prepare(self, move: RoundMove) -> None:
+    async def prepare(self, move: RoundMove) -> MoveReply:
         self._require_newest(move)
         self._require_mean(move)
         spans, means = (self._mean.spans, self._mean.arrays) if move.folded else ([], [])
         request = self._closing(self._stored.version + 1)
-        closing = RoundOp(attempt=move.attempt, counted=move.counted)
+        closing = RoundOp(attempt=move.attempt, counted=move.counted, fragments=move.contribution.fragments)
         request.ops[0].MergeFrom(Op(writes=spans, rates=move.contribution.rates, round=closing))
         request.payload_bytes = sum(mean.nbytes for mean in means)
         if self._disk:
@@ -117,6 +135,20 @@ class Part:
             except OSError as error:
                 raise disk_error(error, f"{self._runtime.task} cannot close the round") from None
         self._prepared = request, LocalTransfer(region=self._mean.memory if means else None)
+        return await self._account_of(move)
+
+    async def _account_of(self, move: RoundMove) -> MoveReply:
+        reply = MoveReply(sent_bytes=self._stored.sent_bytes)
+        self._stored.sent_bytes = 0
+        if move.folded:
+            spans, shards = zip(self._mean.spans, self._mean.arrays, strict=True), self._stored.shards
+            trained = [mean for span, mean in spans if not span.is_value and trains(shards[span.shard].rule)]
+            if sum(mean.nbytes for mean in trained) > QUICK_BYTES_MAX:
+                reply.squared_norm = await asyncio.to_thread(rough_squared_norm, trained)
+            else:
+                reply.squared_norm = rough_squared_norm(trained)
+            reply.received_bytes = self._folded_bytes
+        return reply
 
     async def commit(self, version: int, attempt: int) -> None:
         if self._stored.version < version:
@@ -141,6 +173,12 @@ class Part:
             return self._prepared
         found = await asyncio.to_thread(self._disk.directory.mean, self._stored.manifest.id)
         return (found[0].request, LocalTransfer(found[1])) if found else None
+
+    def _take_staged(self, contribution: Contribution) -> _Staged:
+        ticket = contribution.ticket
+        if ticket not in self._staged or len(self._staged[ticket].shares) != (contribution.shares or 1):
+            raise self._lost()
+        return self._staged.pop(ticket)
 
     def _closing(self, version: int) -> Request:
         return Request(ops=[Op(kind=Op.UPDATE, object_id=self._stored.manifest.id, closes_round=True, version=version)])
@@ -170,3 +208,11 @@ class Part:
     def _recycle(self, staged: _Staged) -> None:
         for _, memory in staged.shares.values():
             self._runtime.memory.recycle(memory)
+
+
+def _trained_in(writes: Sequence[Access]) -> Iterator[Array]:
+    for access in writes:
+        if access.is_trained and access.codec:
+            yield from (piece for _, piece in access.codec.decoded(access.data, access.span.count))
+        elif access.is_trained:
+            yield access.data

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from momentumd_common.errors import FailedPrecondition, InvalidArgument
 from momentumd_common.layout import Bucket, checked_name
@@ -22,6 +23,8 @@ class Entry:
     rates: tuple[tuple[int, float], ...]  # The learning rates that it brings, by bucket.
     names: bytes
     shares: int
+    fragments: int
+    turns_missed: int
 
     @classmethod
     def of(cls, contribution: Contribution) -> "Entry":
@@ -34,7 +37,8 @@ class Entry:
             checked_name(contribution.trainer, "trainer_id"),
             checked_name(contribution.ticket, "a ticket"),
         )
-        return cls(trainer, ticket, contribution.base, contribution.weight, rates, contribution.names, shares)
+        turn = contribution.fragments, contribution.turns_missed
+        return cls(trainer, ticket, contribution.base, contribution.weight, rates, contribution.names, shares, *turn)
 
     def learning_rates(self, buckets: Sequence[Bucket]) -> dict[int, float]:
         """Returns the rate of each bucket that has one."""
@@ -43,15 +47,24 @@ class Entry:
         return {index: given.get(index, rule.lr) for index, rule in rules.items() if rule}
 
 
+class Arrival(NamedTuple):
+    entry: Entry
+    at_s: float
+    rounds_late: int
+    is_clipped: bool
+
+
 class Round:
-    def __init__(self, base: int) -> None:
+    def __init__(self, base: int, now_s: float) -> None:
         self.base = base
-        self.arrived: dict[str, Entry] = {}  # By trainer, in order. All have this base.
+        self.opened_s = now_s
+        self.arrivals: list[Arrival] = []
+        self.arrived: dict[str, Entry] = {}  # By trainer, in order. Those that are late have a lower base.
         self.in_mean: list[Entry] = []  # Those of them with a weight.
         self.spans_revisions = False  # The rules changed while it was open, so its trainers' rates may differ.
         self._uploading: dict[str, tuple[str, float]] = {}  # By trainer: the ticket, and when its turn ends.
         self._staged_shares: dict[str, set[int]] = {}  # By trainer, for the ticket that has the turn.
-        self._arrival_s: list[float] = []
+        self._turned_away: dict[str, str] = {}  # By trainer: the last ticket that was told that it does not count.
         self._known: dict[str, None] = {}  # The trainers of the last round, and those seen since.
         self._misses: dict[str, tuple[str, int]] = {}  # By trainer: the last late ticket, and how many in a row.
         self._attached: dict[tuple[str, str], float] = {}  # By trainer and ticket: when its lease ends.
@@ -65,17 +78,32 @@ class Round:
         return (rounds.size or len(self.arrived) + len(self.missing(rounds))) if rounds else 0
 
     def open_s(self, now_s: float) -> float:
-        return now_s - self._arrival_s[0] if self._arrival_s else 0.0
+        return now_s - self.arrivals[0].at_s if self.arrivals else 0.0
 
     def closes_at_s(self, rounds: Rounds) -> float:
         if self.arrived and len(self.arrived) >= self.size(rounds):
             return -math.inf
         if rounds.quorum and len(self.arrived) >= rounds.quorum:
-            return self._arrival_s[rounds.quorum - 1] + rounds.grace_s
+            return self.arrivals[rounds.quorum - 1].at_s + rounds.grace_s
         return math.inf
 
     def has(self, entry: Entry) -> bool:
         return entry.trainer in self.arrived and self.arrived[entry.trainer].ticket == entry.ticket
+
+    def was_turned_away(self, entry: Entry) -> bool:
+        return self._turned_away.get(entry.trainer) == entry.ticket
+
+    def turn_away(self, entry: Entry) -> None:
+        """A copy of its COUNT that was delayed must not join a later round."""
+        self.end_turn(entry)
+        self._turned_away.pop(entry.trainer, None)
+        self._turned_away[entry.trainer] = entry.ticket
+        if len(self._turned_away) > TRAINERS_MAX:
+            del self._turned_away[next(iter(self._turned_away))]
+
+    def pace_setter(self) -> Entry | None:
+        """Returns the gradient whose rates the round has: the last with the newest base."""
+        return max(reversed(self.in_mean), key=lambda each: each.base, default=None)
 
     def check_fits(self, entry: Entry, buckets: Sequence[Bucket]) -> None:
         if entry.trainer in self.arrived:
@@ -86,9 +114,15 @@ class Round:
             )
         if not entry.weight or not self.in_mean:
             return
-        first = self.in_mean[0]
+        first = next((each for each in self.in_mean if each.base == self.base), self.in_mean[0])
+        if (entry.fragments or 1) != (first.fragments or 1):
+            raise InvalidArgument(
+                f"this trainer has fragments={entry.fragments or 1}, but trainer {first.trainer!r} has "
+                f"{first.fragments or 1}",
+                "ROUND_MISMATCH",
+            )
         ours, theirs = entry.learning_rates(buckets), first.learning_rates(buckets)
-        if ours != theirs and not self.spans_revisions:
+        if ours != theirs and entry.base == first.base == self.base and not self.spans_revisions:
             raise InvalidArgument(
                 f"this gradient's lr is {sorted(set(ours.values()))}, but that of trainer {first.trainer!r} is "
                 f"{sorted(set(theirs.values()))}",
@@ -146,15 +180,16 @@ class Round:
         """Returns a gradient's part of the mean of those counted so far and itself."""
         return 1 / (1 + sum(each.weight / entry.weight for each in self.in_mean))
 
-    def count(self, entry: Entry, now_s: float) -> None:
+    def count(self, entry: Entry, now_s: float, is_clipped: bool = False) -> None:
         self.arrived[entry.trainer] = entry
         self.in_mean += [entry] * bool(entry.weight)
-        self._arrival_s.append(now_s)
+        self.arrivals.append(Arrival(entry, now_s, self.base - entry.base, is_clipped))
         self._misses.pop(entry.trainer, None)
 
     def note_late(self, entry: Entry) -> tuple[int, bool]:
         """Returns the trainer's misses in a row, and whether this is a new one."""
         self._meet(entry.trainer)
+        self.turn_away(entry)
         ticket, misses = self._misses.pop(entry.trainer, ("", 0))
         is_new = ticket != entry.ticket
         self._misses[entry.trainer] = entry.ticket, misses + is_new
@@ -163,11 +198,13 @@ class Round:
         return misses + is_new, is_new
 
     def void(self) -> None:
-        self.arrived, self.in_mean, self._arrival_s, self._staged_shares = {}, [], [], {}
+        self.arrived, self.in_mean, self.arrivals, self._staged_shares = {}, [], [], {}
 
-    def advance(self, version: int) -> None:
+    def advance(self, version: int, now_s: float, takes_late: bool) -> None:
         self._known = dict.fromkeys([*self.arrived, *self._uploading]) or self._known
-        self.base, self._uploading, self.spans_revisions = version, {}, False
+        self.base, self.opened_s, self.spans_revisions = version, now_s, False
+        if not takes_late:
+            self._uploading = {}
         self.void()
 
     def _meet(self, trainer: str) -> None:

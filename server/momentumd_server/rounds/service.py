@@ -13,6 +13,7 @@ from momentumd_common.errors import FailedPrecondition, InvalidArgument, NotFoun
 from momentumd_common.layout import checked_name
 from momentumd_common.layout_codec import decode_manifest
 from momentumd_protos.v1.config_pb2 import ClusterDef
+from momentumd_protos.v1.request_pb2 import HeldReport
 from momentumd_protos.v1.rounds_pb2 import MoveReply, RoundMove, RoundOp, RoundReply, RoundState
 from momentumd_protos.v1.worker_pb2 import Session
 from momentumd_server.cluster.handlers import Handler
@@ -24,6 +25,8 @@ from momentumd_server.machine.driver import Driver
 from momentumd_server.machine.events import Tick
 from momentumd_server.metrics.counters import Counters
 from momentumd_server.rounds.decider import Decider, Terms
+from momentumd_server.rounds.held import Held
+from momentumd_server.rounds.held_changes import HeldFile
 from momentumd_server.rounds.observer import RoundObserver
 from momentumd_server.rounds.part import Part
 from momentumd_server.rounds.round import Entry
@@ -38,6 +41,7 @@ _LOOK_S = 5.0  # How long a look waits for a round that is closing.
 class _Deciding:
     machine: Decider
     driver: Driver
+    observer: RoundObserver
     session: Session = field(default_factory=Session)  # The last that brought a ClusterDef.
 
 
@@ -51,6 +55,7 @@ class Rounds:
         self._peers = peers
         self._counters = counters
         self._parts: dict[StoredObject, Part] = {}
+        self._held: dict[StoredObject, Held] = {}
         self._deciding: dict[StoredObject, _Deciding] = {}
 
     def handlers(self) -> dict[str, Handler]:
@@ -62,13 +67,25 @@ class Rounds:
         Entry.of(contribution := op.message.round.contribution)
         self._part(op.stored).stage(contribution, op.writes, memory, not op.message.round.has_no_turn)
 
+    async def read_held(self, op: CheckedOp) -> HeldReport:
+        stored = op.stored
+        self._require_rounds(stored, op.message.revision)
+        if not stored.manifest.spec.compression:
+            raise FailedPrecondition(f"{stored.manifest} has no compression", "WRONG_MODE")
+        if stored not in self._held:
+            file = HeldFile(self._disk.directory.held_path(stored.manifest.id)) if self._disk else None
+            self._held[stored] = Held(stored, self._runtime.store.inventory.devices[0], file)
+        return await self._held[stored].answer(op)
+
     async def handle(self, stored: StoredObject, op: RoundOp, revision: int, timeout_s: float) -> RoundReply:
         if op.action not in RoundOp.Action.values():
             raise InvalidArgument("that is no question about a round", "BAD_REQUEST")
         self._require_revision(stored, revision)
-        driver = self._decider(stored, op.cluster_def).driver
+        deciding = self._decider(stored, op.cluster_def)
         longest_s = {RoundOp.LOOK: _LOOK_S, RoundOp.ATTACH: self._runtime.limits.lease_s / 2}.get(op.action, timeout_s)
-        reply: RoundReply = await driver.ask(op, Deadline(min(timeout_s, longest_s)))
+        reply: RoundReply = await deciding.driver.ask(op, Deadline(min(timeout_s, longest_s)))
+        if op.action == RoundOp.LOOK:
+            reply.state.trainers.extend(deciding.observer.attendance.reports())
         return reply
 
     def resume(self, cluster_def: ClusterDef | None = None, object_id: str = "") -> None:
@@ -85,12 +102,15 @@ class Rounds:
         if not rounds or 0 not in stored.shards:
             return None
         if deciding:
-            return deciding.machine.state(time.monotonic())
+            state = deciding.machine.state(time.monotonic())
+            state.trainers.extend(deciding.observer.attendance.reports())
+            return state
         return RoundState(version=stored.version, size=rounds.size)
 
     def states(self) -> list[RoundState]:
         """Of the rounds that this task is deciding. Any thread may ask."""
-        return [state for stored in list(self._deciding) if (state := self.state_of(stored))]
+        deciding = list(self._deciding.items())
+        return [each.machine.state(time.monotonic()) for stored, each in deciding if stored.manifest.spec.rounds]
 
     def sweep(self) -> None:
         for stored in [each for each in self._deciding if each.failure]:
@@ -98,11 +118,20 @@ class Rounds:
         for stored, part in list(self._parts.items()):
             if (stored.failure or not stored.manifest.spec.rounds) and not part.lock.locked():
                 self._parts.pop(stored).close()
-                if self._disk:
-                    with suppress(OSError):
-                        self._disk.directory.drop_means(but_for=self._runtime.store.objects)
+                self._drop_files()
             else:
                 part.sweep()
+        for stored in list(self._held):
+            spec = stored.manifest.spec
+            if (stored.failure or not (spec.rounds and spec.compression)) and stored.lock.try_take():
+                self._held.pop(stored).close()
+                stored.lock.give_back()
+                self._drop_files()
+
+    def _drop_files(self) -> None:
+        if self._disk:
+            with suppress(OSError):
+                self._disk.directory.drop_means(but_for=self._runtime.store.objects)
 
     def stop(self) -> None:
         for deciding in self._deciding.values():
@@ -135,8 +164,9 @@ class Rounds:
             stored.check_usable()
 
         terms = Terms(runtime.partition.history.run, runtime.limits.lease_s, runtime.limits.in_flight_bytes)
-        machine = Decider(stored, terms, RoundObserver(str(stored.manifest), self._counters), time.monotonic())
-        deciding = _Deciding(machine, Driver(machine, send, changed=stored.changed, check=check))
+        observer = RoundObserver(stored, self._counters)
+        machine = Decider(stored, terms, observer, time.monotonic())
+        deciding = _Deciding(machine, Driver(machine, send, changed=stored.changed, check=check), observer)
         return deciding
 
     async def _move(self, move: RoundMove, deadline: Deadline) -> MoveReply:
@@ -156,11 +186,13 @@ class Rounds:
             self._require_rounds(stored, move.revision)
             if move.action == RoundMove.FOLD:
                 await part.fold(move)
+            elif move.action == RoundMove.WEIGH:
+                reply.squared_norm = await part.weigh(move)
             elif move.action == RoundMove.MEASURE:
                 reply.squared_norm = await part.measure(move)
             elif move.action == RoundMove.PREPARE:
                 self._require_devices(stored)  # Or the others would apply their means, and nobody could read.
-                await part.prepare(move)
+                reply = await part.prepare(move)
             elif move.action == RoundMove.COMMIT:
                 await part.commit(move.version, move.attempt)
             else:

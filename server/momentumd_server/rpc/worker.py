@@ -6,6 +6,7 @@ from collections.abc import Callable
 from momentumd_common import __version__, frames, wire
 from momentumd_common.deadline import Deadline
 from momentumd_common.errors import InvalidArgument
+from momentumd_common.layout import Kind
 from momentumd_common.layout_codec import encode_manifest
 from momentumd_protos.v1 import worker_pb2 as pb
 from momentumd_server.cluster import access
@@ -111,6 +112,7 @@ class Worker:
                 manifest=encode_manifest(each.manifest) if request.want_manifests else None,
                 bytes=sum(shard.charged_bytes for shard in each.shards.values()),
                 keys=each.keyed.totals() if each.keyed else None,
+                updates=each.update_log.updates if each.manifest.spec.kind is Kind.GROUP else (),
             )
             for each in self._runtime.store.objects.values()
             if not each.failure and (not request.only_tensorflows or (each.owner and each.version))

@@ -18,9 +18,9 @@ class ClosedRounds:
         self.version, self.attempt = version, closing.attempt
         for counted in closing.counted:
             self._applied.pop(counted.trainer, None)
-            self._applied[counted.trainer] = version - 1, counted.ticket
+            self._applied[counted.trainer] = max(version - 1 - counted.turns_missed, 0), counted.ticket
         while len(self._applied) > _TRAINERS_KEPT:
-            self._unknown_below = self._applied.pop(next(iter(self._applied)))[0] + 1
+            self._unknown_below = max(self._unknown_below, self._applied.pop(next(iter(self._applied)))[0] + 1)
 
     def was_applied(self, trainer: str, ticket: str, base: int) -> bool | None:
         """None if that is no longer known."""
@@ -28,6 +28,10 @@ class ClosedRounds:
             return None if base < self._unknown_below else False
         last_base, last_ticket = self._applied[trainer]
         return None if last_base > base else last_ticket == ticket
+
+    def has_none_from(self, trainer: str, base: int) -> bool:
+        """Whether it is certain that no gradient of that trainer, with that base or a later one, has been applied."""
+        return self._applied[trainer][0] < base if trainer in self._applied else base >= self._unknown_below
 
     def saved(self) -> rounds_pb2.ClosedRounds | None:
         if not self.version:

@@ -50,6 +50,8 @@ class DeviceWork:
             work.scale = op.scales.get(bucket, 1.0)
             if tensor is not None:
                 work.step = op.stored.update_counts.counts.item(tensor) + 1
+                if op.step_max:
+                    work.step = min(work.step, op.step_max)
         for op, (tensors, _) in self._counted.items():
             op.stored.update_counts.advance(tensors)
 

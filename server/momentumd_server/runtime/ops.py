@@ -8,10 +8,11 @@ from typing import NoReturn
 import numpy as np
 
 from momentumd_common import dtypes
+from momentumd_common.codecs import Codec, codec_of
 from momentumd_common.dtypes import Array, DType
 from momentumd_common.errors import InvalidArgument, ResourceExhausted
 from momentumd_common.layout import Kind
-from momentumd_common.rules import checked_rate
+from momentumd_common.rules import checked_rate, trains
 from momentumd_protos.v1.request_pb2 import Op, Span
 from momentumd_protos.v1.tensor_pb2 import DT_BOOL
 from momentumd_server.devices.xla import ROW_BYTES_MAX
@@ -44,6 +45,12 @@ class Access:
     index_bytes: int = 0  # Of the row numbers, with the bags' ends and the weights that follow them.
     index: Array | None = None  # Those bytes.
     bags: int = 0
+    codec: Codec | None = None  # If set, `data` is the payload that it has made of `span.count` elements.
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it is a gradient for an optimizer, and not something to be averaged."""
+        return not self.is_value and trains(self.shard.rule)
 
     def take_index(self, index: Array) -> None:
         assert self.rows is not None
@@ -78,6 +85,9 @@ class CheckedOp:
         self.accum = store.find(op.raw.accum_id) if op.kind == RAW_MOMENTUM else None
         self.objects = (self.stored, self.accum) if self.accum else (self.stored,)
         self.closes_round = op.closes_round
+        # A tensor that lies in several fragments is updated in the round of each, and that is one step of it.
+        self.step_max = -(-op.version // op.round.fragments) if op.closes_round and op.round.fragments else 0
+        self.is_held = op.HasField("held")
         self.draws = op.kind == LOAD and op.HasField("fill")
         if len(op.writes) + len(op.reads) > SPANS_MAX:
             raise ResourceExhausted(f"an op may have {SPANS_MAX} spans", "TOO_LARGE")
@@ -87,7 +97,7 @@ class CheckedOp:
             self.reads = [_keys(self.stored, span, READ) for span in op.reads]
         else:
             self.writes = _accesses(self.stored, op.writes, op.by_rows, op.kind == LOAD or op.closes_round)
-            self.reads = _accesses(self.stored, op.reads, op.by_rows, op.reads_state)
+            self.reads = _accesses(self.stored, op.reads, op.by_rows, op.reads_state or self.is_held)
         is_gradient = op.kind in (UPDATE, STAGE) and not op.closes_round
         self.must_be_finite = is_gradient and not self.stored.manifest.spec.allow_nonfinite
         # The reads are the very spans of a dense update, which can write them in its own pass.
@@ -117,6 +127,7 @@ class CheckedOp:
         if op.kind == STAGE and (self.reads or op.by_rows):
             raise InvalidArgument("a STAGE op comes alone, and reads nothing", "BAD_REQUEST")
         _check_table_use(self)
+        _check_compression(self)
         if op.kind in (UPDATE, STAGE):
             _require_rules(self)
         elif op.kind in (REMOVE, EXPIRE) and self.is_keyed:
@@ -142,6 +153,10 @@ def _accesses(stored: StoredObject, spans: Iterable[Span], by_rows: bool, loads:
             raise InvalidArgument(f"plane {span.plane} of {stored.manifest} cannot be used here", "BAD_REQUEST")
         if by_rows:
             accesses.append(_rows(stored, shard, span, dtype))
+        elif span.coding and span.start + span.count <= shard.block.size:
+            codec = codec_of(span.coding)
+            size_bytes = codec.size_bytes(span.count)
+            accesses.append(Access(span, shard, span.start, None, dtypes.BYTE, size_bytes, NO_MEMORY, codec=codec))
         elif span.start + span.count <= shard.block.plane_size(span.plane) or stored.keyed:  # That may have shrunk.
             size_bytes = span.count * dtype.itemsize
             accesses.append(Access(span, shard, span.start, None, dtype, size_bytes, NO_MEMORY, span.is_value))
@@ -226,6 +241,19 @@ def _check_table_use(op: CheckedOp) -> None:
             raise InvalidArgument("only a cut has lists of changes", "BAD_REQUEST")
 
 
+def _check_compression(op: CheckedOp) -> None:
+    message = op.message
+    if op.is_held and (op.kind != READ or message.by_rows or message.cut or message.reads_state):
+        raise InvalidArgument("only a plain READ can read held values", "BAD_REQUEST")
+    for accesses, is_allowed in ((op.writes, op.kind == STAGE), (op.reads, op.is_held)):
+        for access in accesses:
+            span = access.span
+            if span.coding and not (is_allowed and not span.is_value and access.shard.block.dtype == dtypes.FLOAT32):
+                raise InvalidArgument("only a round's gradient, or its answer, can be compressed", "BAD_REQUEST")
+            if span.plane and op.is_held:
+                raise InvalidArgument("trainers hold no slots", "BAD_REQUEST")
+
+
 def _are_same_ranges(reads: list[Access], writes: list[Access]) -> bool:
     return len(reads) == len(writes) and all(
         (read.shard, read.start, read.nbytes, read.dtype, read.rows)
@@ -240,7 +268,7 @@ def _require_apart(writes: list[Access]) -> None:
         if (access.shard.index, access.start) < (last_shard, end):
             raise InvalidArgument("the spans that an op writes must be in order, and not overlap", "BAD_REQUEST")
         last_shard = access.shard.index
-        end = access.start + access.nbytes // access.dtype.itemsize if access.rows is None else math.inf
+        end = access.start + access.span.count if access.rows is None else math.inf
 
 
 def _require_rules(op: CheckedOp) -> None:

@@ -5,12 +5,12 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeAlias
 
 from momentumd_common.errors import DeadlineExceeded, FailedPrecondition
 from momentumd_common.frames import CHANGING
-from momentumd_protos.v1.request_pb2 import Reply, Request, UpdateId
+from momentumd_protos.v1.request_pb2 import HeldReport, Reply, Request, UpdateId
 from momentumd_server.concurrency import start, uninterrupted
 from momentumd_server.devices.work import Progress
 from momentumd_server.metrics.counters import Counters
@@ -19,6 +19,7 @@ from momentumd_server.runtime.disk import Preserver
 from momentumd_server.runtime.holds import Holds
 from momentumd_server.runtime.ops import LOAD, READ, UPDATE, CheckedOp
 from momentumd_server.runtime.retries import RetryRecord
+from momentumd_server.runtime.samples import sample
 from momentumd_server.runtime.stamps import History
 from momentumd_server.runtime.step import Step
 from momentumd_server.runtime.store import Store, StoredObject
@@ -110,6 +111,8 @@ class Partition:
             self._account_for(request.update, step, time_s)
         for op, preserve in preservers:
             await preserve(() if op.is_keyed else op.writes)
+        if step.kind == UPDATE and time_s >= step.ops[0].stored.next_sample_s and not step.closes_round:
+            await sample(step.ops[0], time_s, self._counters)
         if step.tables:
             await step.tables.write(preservers, self._counters)
             await step.work.run(None)
@@ -139,6 +142,20 @@ class Partition:
             stored.lock.give_back()
         if values and lists_changes:
             reply.changes.CopyFrom(await values.list_changes(op.message.changes))
+        return reply
+
+    async def read_held(
+        self, step: Step, read: Callable[[CheckedOp], Coroutine[Any, Any, HeldReport]], timeout_s: float
+    ) -> Reply:
+        (op,), (stored,) = step.ops, step.objects
+        await self._wait_for_lock(stored, (), timeout_s)
+        try:
+            stored.check_usable()
+            report = await uninterrupted(read(op))
+            reply = step.reply()
+        finally:
+            stored.lock.give_back()
+        reply.held.CopyFrom(report)
         return reply
 
     def _preservers(self, step: Step) -> list[tuple[CheckedOp, Preserver]]:

@@ -17,10 +17,24 @@ from momentumd_server.runtime.step import Step
 async def require_finite(step: Step, host: CpuBackend) -> None:
     for op in step.ops:
         for access in op.writes if op.must_be_finite else ():
+            if access.codec:
+                continue
             if access.bags:
                 await _require_safe_to_spread(access, op.stored.manifest, host)
             elif not (access.is_value or await host.is_moderate(access.data)):
                 await _require_no_refused(access, op.stored.manifest)
+
+
+async def require_well_formed(op: CheckedOp) -> None:
+    """A compressed gradient that passes is finite too."""
+
+    def check() -> None:
+        for access in op.writes:
+            if access.codec:
+                access.codec.check(access.data, access.span.count)
+
+    if any(access.codec for access in op.writes):
+        await uninterrupted(asyncio.to_thread(check))
 
 
 async def _require_safe_to_spread(access: Access, manifest: Manifest, host: CpuBackend) -> None:

@@ -13,7 +13,7 @@ from momentumd_common.errors import DataLoss, DeadlineExceeded, Error, InvalidAr
 from momentumd_common.frames import Bytes, Cursor
 from momentumd_common.layout import checked_name
 from momentumd_common.layout_codec import decode_manifest
-from momentumd_protos.v1.request_pb2 import Op, Reply, Request, RetryHorizon
+from momentumd_protos.v1.request_pb2 import HeldReport, Op, Reply, Request, RetryHorizon
 from momentumd_protos.v1.rounds_pb2 import RoundOp, RoundReply, RoundState
 from momentumd_server.concurrency import Signal, uninterrupted
 from momentumd_server.config.limits import Limits
@@ -43,6 +43,9 @@ class RoundService(Protocol):
 
     def stage(self, op: CheckedOp, memory: Array) -> None:
         """Takes over the memory that the op's gradient lies in."""
+
+    async def read_held(self, op: CheckedOp) -> HeldReport:
+        """Fills the op's reads. Call it under the object's lock."""
 
     def state_of(self, stored: StoredObject) -> RoundState | None: ...
 
@@ -99,6 +102,7 @@ class Runtime:
                 await self._run(request, step, transfer, timeout_s)
                 counts.received_bytes += step.payload_bytes
                 counts.sent_bytes += step.reply_bytes
+                step.objects[0].sent_bytes += step.reply_bytes
                 prepared.give_back(step)
         except BaseException as error:
             counts.outcomes[error.code_name if isinstance(error, Error) else "CANCELLED"] += 1
@@ -187,6 +191,9 @@ class Runtime:
         must_sync = disk and step.writes and (disk.syncs_each or not step.changes)
         if step.cut:
             reply = await self.partition.read_cut(step, timeout_s)
+        elif step.is_held:
+            assert self.rounds
+            reply = await self.partition.read_held(step, self.rounds.read_held, timeout_s)
         else:
             is_done_with_caller = step.payload and not step.reply_bytes and not must_sync
             tell = transfer.begin_reply if is_done_with_caller else None
@@ -202,6 +209,7 @@ class Runtime:
         try:
             step.bind(memory, transfer.region)
             await self._receive(step, transfer)
+            await payload.require_well_formed(step.ops[0])
             self.rounds.stage(step.ops[0], memory)
         except BaseException:
             self.memory.give_back(memory)

@@ -44,6 +44,7 @@ class Step:
         self.kind = first.kind
         self.closes_round = first.closes_round
         self.cut = first.cut
+        self.is_held = self.ops[0].is_held
         self.reads_state = first.reads_state
         self.is_kept = self.objects[0].is_kept
         if len(self.objects) > 1:
@@ -130,8 +131,8 @@ class Step:
     def _check_whole(self, request: Request) -> None:
         is_alone = len(self.ops) == 1
         for op in self.ops:
-            if op.kind in (STAGE, EXPIRE) and not is_alone:
-                raise InvalidArgument("a STAGE or EXPIRE op comes alone", "BAD_REQUEST")
+            if (op.kind in (STAGE, EXPIRE) or op.is_held) and not is_alone:
+                raise InvalidArgument("a STAGE or EXPIRE op, or a read of held values, comes alone", "BAD_REQUEST")
             if (op.closes_round or self.cut) and not (is_alone and op.kind == (READ if self.cut else UPDATE)):
                 raise InvalidArgument("the close of a round, or a read of a cut, comes alone", "BAD_REQUEST")
         if len(set(self.objects)) < len(self.objects):

@@ -1,8 +1,10 @@
 """The objects that have shards on this task."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 from weakref import WeakSet
 
@@ -31,6 +33,7 @@ from momentumd_server.runtime.disk import Disk
 from momentumd_server.runtime.frozen import FrozenValues
 from momentumd_server.runtime.keyed_table import KeyedTable
 from momentumd_server.runtime.update_counts import UpdateCounts
+from momentumd_server.runtime.update_log import UpdateLog
 
 if TYPE_CHECKING:
     from momentumd_server.runtime.ops import Access
@@ -89,8 +92,15 @@ class StoredObject:
         self.changed_rows: ChangedRows | None = None  # If set, it differs only in those.
         self.change_log: ChangeLog | None = None
         self.keyed = KeyedTable(self, manifest.spec.keys) if manifest.spec.keys else None
+        self.on_writes: Callable[[Sequence[Access], bool], None] | None = None  # Also told whether it is a round.
+        self.next_sample_s = 0.0 if manifest.spec.kind is Kind.GROUP else math.inf
+        self.sent_bytes = 0  # Since its last round.
         self.changed = Signal()
         self.failure: Error | None = None  # Why it can no longer be used. Once set, it has no shards.
+
+    @cached_property
+    def update_log(self) -> UpdateLog:
+        return UpdateLog()
 
     @property
     def is_updated(self) -> bool:
@@ -112,6 +122,8 @@ class StoredObject:
         self.version += self.manifest.spec.rounds is None
         self.stamp = stamp
         self.note_writes(writes)
+        if self.on_writes:
+            self.on_writes(writes, False)
         self.changed.wake()
 
     def note_writes(self, writes: Sequence["Access"]) -> None:
@@ -126,6 +138,8 @@ class StoredObject:
         self.closed.note(closing.version, closing.round)
         self.note_unsaved()
         self.note_writes(writes)
+        if self.on_writes:
+            self.on_writes(writes, True)
         self.changed.wake()
 
     def thaw(self, cut: str) -> None:

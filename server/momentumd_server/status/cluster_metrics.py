@@ -28,6 +28,12 @@ class ClusterCollector(Collector):
             ("short_rounds_total", "Rounds that closed with fewer trainers than their size.", counters.short_rounds),
             ("voided_rounds_total", "Rounds that started again because a task had restarted.", counters.voided_rounds),
             ("late_gradients_total", "Gradients whose round had closed without them.", counters.late_gradients),
+            (
+                "late_counted_gradients_total",
+                "Gradients in a later round than theirs.",
+                counters.late_counted_gradients,
+            ),
+            ("clipped_gradients_total", "Gradients that clip_each scaled down.", counters.clipped_gradients),
             ("rounds_open", "Rounds that have a gradient, and have not closed.", len(begun)),
             ("rounds_held_up", "Rounds that a fault keeps from closing.", sum(bool(each.trouble) for each in states)),
             (

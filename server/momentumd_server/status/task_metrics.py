@@ -51,6 +51,9 @@ class RuntimeCollector(Collector):
         yield family(
             "stale_gradients_total", "Gradients over a group's max_staleness.", [], [(counters.stale_gradients,)]
         )
+        yield family(
+            "norm_leaps_total", "Updates of a group with five times the usual norm.", [], [(counters.norm_leaps,)]
+        )
         yield histogram(
             "update_staleness",
             "Updates by others between a client's last exchange with an object here and its own update.",

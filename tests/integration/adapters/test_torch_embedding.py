@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -39,7 +40,7 @@ def assert_trains_alike(module, reference, local, *inputs):
     assert_close(stored(module), reference.weight.detach())
 
 
-@pytest.mark.parametrize("padding_idx", [None, 0, -ROWS])
+@pytest.mark.parametrize("padding_idx", [None, 0, -ROWS, np.int64(-ROWS)])
 @pytest.mark.parametrize("ids", [[[1, 5, 5], [0, 11, 1]], 7, []])
 def test_embedding_matches_pytorchs(auto_client, name, initial, ids, padding_idx):
     module = mdt.Embedding(auto_client, name, init=initial, rule=md.Adagrad(0.1), padding_idx=padding_idx)

@@ -1,0 +1,81 @@
+"""One fragment on its way to the cluster and back, while training goes on."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import momentumd as md
+from momentumd._objects.rounds import Terms, Turn
+from momentumd_common.dtypes import Array
+
+_CANCELLED_S = 10.0
+
+
+@dataclass
+class Cargo:
+    """What is sent. A checkpoint has it, so that it can be sent again. The arrays are windows, by tensor."""
+
+    base: int
+    turn: Turn
+    weight: float
+    steps: int  # Of the work in it.
+    changes: dict[str, Array]
+    residuals: dict[str, Array]  # As they were when it left.
+
+
+class Outcome(NamedTuple):
+    version: int
+    is_applied: bool
+
+
+class Flight:
+    def __init__(
+        self,
+        group: md.Group,
+        grads: Mapping[str, md.Slice],
+        out: Mapping[str, md.Slice],
+        lr: Mapping[str, float] | None,
+        terms: Terms,
+    ) -> None:
+        self.ended_s = math.inf
+        self._handle = group._handle
+        self._deadline = group._connection.deadline(None)
+        self._future: Future[Outcome] = Future()
+        self._handle.cluster.check_usable()
+        self._handle.cluster.threads.in_background(lambda: self._run(lambda: self._exchange(grads, out, lr, terms)))
+
+    def outcome(self) -> Outcome:
+        """Waits for it."""
+        return self._future.result()
+
+    def abandon(self) -> None:
+        """If it has been counted, it stays in its round."""
+        self._deadline.cancel()
+        wait([self._future], _CANCELLED_S)
+
+    def _run(self, exchange: Callable[[], Outcome]) -> None:
+        try:
+            outcome = exchange()
+        except BaseException as error:
+            self.ended_s = -math.inf
+            self._future.set_exception(error)
+        else:
+            self.ended_s = time.monotonic()
+            self._future.set_result(outcome)
+
+    def _exchange(
+        self, grads: Mapping[str, md.Slice], out: Mapping[str, md.Slice], lr: Mapping[str, float] | None, terms: Terms
+    ) -> Outcome:
+        handle = self._handle
+        try:
+            return Outcome(handle.step(grads, lr, terms, out, self._deadline, is_partial=True).version, handle.applied)
+        except md.FailedPrecondition as error:
+            if error.reason != "ALREADY_IN_ROUND":
+                raise
+            # This trainer was counted before it restarted, so it just waits for that round.
+            warnings.warn(str(error), md.LateGradientWarning, stacklevel=2)
+        return Outcome(handle.pull(out, terms.base_version, self._deadline, is_partial=True, held=True).version, False)
