@@ -147,6 +147,14 @@ groups:
           action: >-
             Its log names those left out. Replace them, lengthen grace_s, or lower the round's size.
 
+      - alert: MomentumdUpdateNormLeap
+        expr: increase(momentumd_norm_leaps_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A group on {{ $labels.task }} has had an update with five times its usual norm."
+          action: >-
+            `momentumd status` shows which. If the run has diverged, restore a backup, and set clip_each or clip_norm.
+
       - alert: MomentumdGradientsTooStale
         expr: |
           rate(momentumd_stale_gradients_total[5m])

@@ -269,6 +269,25 @@ tests:
                 `momentumd status` gives the cause, usually a task that is down or a full disk. Once that is mended,
                 the round goes on.
 
+  - name: UpdateNormLeap
+    interval: 1m
+    input_series:
+      - series: momentumd_norm_leaps_total{job="momentumd", task="bad"}
+        values: 0x10 1x30
+      - series: momentumd_norm_leaps_total{job="momentumd", task="good"}
+        values: 3x40
+    alert_rule_test:
+      - {alertname: MomentumdUpdateNormLeap, eval_time: 9m, exp_alerts: []}
+      - alertname: MomentumdUpdateNormLeap
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: momentumd, task: bad}
+            exp_annotations:
+              summary: A group on bad has had an update with five times its usual norm.
+              action: >-
+                `momentumd status` shows which. If the run has diverged, restore a backup, and set clip_each or clip_norm.
+      - {alertname: MomentumdUpdateNormLeap, eval_time: 30m, exp_alerts: []}
+
   - name: RoundsShort
     interval: 1m
     input_series:

@@ -95,6 +95,7 @@ def run(
             report.violations += subject.read()
     report.updates, report.reads = sum(each.updates for each in writers), sum(each.reads for each in writers)
     report.operations = operator.done + Counter({"expired deadline": sum(each.expired for each in writers)})
+    report.operations += Counter({"late gradient": ledgers["compressed"].late})
     report.seconds = time.monotonic() - started_s
     return report
 

@@ -18,7 +18,7 @@ _COUNT_SHIFT = 32
 
 @dataclass(frozen=True)
 class Violation:
-    kind: str  # lost, doubled, mixed, torn, slot, version, stuck, restore or error.
+    kind: str  # lost, doubled, mixed, torn, slot, version, stuck, diverged, restore or error.
     detail: str
 
     def __str__(self):
@@ -31,6 +31,8 @@ class Ledger:
     def __init__(self, name, writers, seed):
         self.name = name
         self.acknowledged = [0] * writers
+        self.late = 0  # How often a writer has found that late gradients were counted.
+        self._held = {}  # By an object's id and version: a hash of what a trainer was given.
         self._sums = [[0] for _ in range(writers)]  # After each update that has been sent.
         self._random = [random.Random(f"{seed}/{name}/{writer}") for writer in range(writers)]
 
@@ -59,6 +61,13 @@ class Ledger:
                 yield wrong
             elif found != sums[count]:
                 yield Violation("mixed", f"{whose} has {count} updates, but not its first {count}")
+
+    def check_held(self, object_id, values):
+        digest = hash(b"".join(each.tobytes() for each in values.values()))
+        if self._held.setdefault((object_id, values.version), digest) != digest:
+            yield Violation(
+                "diverged", f"two trainers of {self.name} hold different values of version {values.version}"
+            )
 
     def check_clock(self, values, floor, count=None):
         """`count` is the number of updates, if the same read showed it."""

@@ -156,7 +156,7 @@ class RawPair:
 class Spanning:
     """A small group with the same sums on both tasks. A gradient that is not applied is sent again, until it is."""
 
-    _TRIES_MAX = 500
+    TRIES_MAX = 500
 
     def __init__(self, client, ledger, options, is_hasty=False):
         self.ledger = ledger
@@ -171,7 +171,7 @@ class Spanning:
         assert self._group.devices["a"] != self._group.devices["b"]
 
     def update(self, row):
-        for tries in range(self._TRIES_MAX):
+        for tries in range(self.TRIES_MAX):
             floor = self.ledger.floor()
             timeout_s = self._random.choice([3e-4, 1e-3, 0.01]) if self._is_hasty and not tries else None
             try:
@@ -183,7 +183,7 @@ class Spanning:
                 values = self._group.pull()  # It finishes the step, if that is on any task.
             if self._group.applied:
                 return self._check(values, floor)
-        return [Violation("stuck", f"{self.ledger.name} applied none of {self._TRIES_MAX} fresh gradients")]
+        return [Violation("stuck", f"{self.ledger.name} applied none of {self.TRIES_MAX} fresh gradients")]
 
     def read(self):
         floor = self.ledger.floor()
@@ -191,6 +191,44 @@ class Spanning:
 
     def _check(self, values, floor):
         return [each for name in "ab" for each in self.ledger.check_sums(values[name][None], floor)]
+
+
+class Compressed:
+    """Rounds in eight bits that take late gradients, with the same sums on both tasks.
+
+    A mark travels as small whole numbers beside a 127, which the code keeps exactly. Beside those is noise, which it
+    does not, so that there are residuals, and the values that trainers hold are not the exact ones.
+    """
+
+    _NOISE = 100
+
+    def __init__(self, client, ledger):
+        self.ledger = ledger
+        self._random = np.random.default_rng()
+        self._digits = 3 * len(ledger.acknowledged)
+        initial = dict.fromkeys("ab", np.zeros(self._digits + 1 + self._NOISE, "float32"))
+        rounds = md.Rounds(1, max_lateness=2, clip_each=1e6)
+        self._group = client.parameters(ledger.name, initial, rule=SUBTRACT, rounds=rounds, compression="int8")
+        assert self._group.devices["a"] != self._group.devices["b"]
+
+    def update(self, row):
+        counts, rest = np.divmod(row, 2**32)
+        grad = -np.concatenate([counts, *np.divmod(rest, 64), [127], self._random.normal(size=self._NOISE)])
+        for _ in range(Spanning.TRIES_MAX):
+            base = self._group.version
+            held = self._group.step(dict.fromkeys("ab", grad.astype("float32")))
+            found = list(self.ledger.check_held(self._group._handle.manifest.id, held))
+            if found or self._group.applied:
+                self.ledger.late += (
+                    any(each.late for each in self._group.round().trainers) if held.version > base + 1 else 0
+                )
+                return found
+        return [Violation("stuck", f"{self.ledger.name} applied none of {Spanning.TRIES_MAX} fresh gradients")]
+
+    def read(self):
+        floor, values = self.ledger.floor(), self._group.pull()
+        rows = [[2**32, 64, 1] @ each[: self._digits].reshape(3, -1).astype(float) for each in values.values()]
+        return list(self.ledger.check_sums(np.array(rows), floor))
 
 
 # Each name's class, its arguments, and how often it is chosen.
@@ -204,6 +242,7 @@ SUBJECTS = {
     "raw-dense": (RawPair, (PS_0, False), 10),
     "raw-sparse": (RawPair, (PS_1, True), 10),
     "rounds": (Spanning, ({"rounds": md.Rounds(1)},), 4),
+    "compressed": (Compressed, (), 12),
     "stale": (Spanning, ({"max_staleness": 1}, True), 6),
     "hasty": (Spanning, ({}, True), 6),
     "changing": (Spanning, ({},), 8),  # The operator configures it.

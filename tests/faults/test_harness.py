@@ -19,7 +19,7 @@ def test_no_update_is_lost_or_doubled_and_no_read_is_torn_under_every_fault(tmp_
     report = run(tmp_path, kills=6, dropped_replies=100, seed=1)
     assert not report.violations, str(report)
     assert report.faults.keys() == FAULTS.keys()
-    assert report.operations.keys() == {*OPERATIONS, "expired deadline"}
+    assert report.operations.keys() == {*OPERATIONS, "expired deadline", "late gradient"}
     assert report.dropped_replies.keys() == set(TRANSPORTS)
     assert report.dropped_replies.total() == 100
 

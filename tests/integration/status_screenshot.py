@@ -14,6 +14,7 @@ from tests.support.daemons import metrics_port
 
 PICTURE = Path(__file__).parents[2] / "docs" / "status.png"
 WIDTH = 1180
+ROUNDS = 24
 TRAINERS = ["oslo", "lagos", "lima", "osaka"]
 
 
@@ -27,14 +28,20 @@ def main():
         chromium(profile) as browser,
     ):
         rule, large, small = md.Momentum(0.1), {"w": ones(7_700_000)}, {"w": ones(2_000_000)}
-        outer = client.parameters("diloco", large, rule=rule, rounds=md.Rounds(4), device="/job:ps/task:0")
+        rounds = md.Rounds(4, max_lateness=1, clip_each=50_000)
+        outer = client.parameters(
+            "diloco", large, rule=rule, rounds=rounds, compression="int4", device="/job:ps/task:0"
+        )
         ranker = client.parameters("ranker", small, rule=rule, device="/job:ps/task:1")
         items = client.table("items", 600_000, 64, rule=rule, device="/cpu:0")
-        for trainers in (TRAINERS, TRAINERS, TRAINERS[:3]):
-            for trainer in trainers:
-                outer.push(large, trainer_id=trainer, wait=False)
-            if trainers is TRAINERS:
-                outer.pull(newer_than=outer.version)
+        for number in range(ROUNDS + 1):
+            for trainer, weight in zip(TRAINERS[: 4 if number < ROUNDS else 3], (4, 4, 3, 2), strict=False):
+                size = 1000 if (number, trainer) == (ROUNDS - 4, "lima") else 0.3 + 2 / (2 + number)
+                base = number - (trainer == "osaka" and number > ROUNDS - 7)
+                name = f"{trainer}-2" if base < number else trainer
+                outer.push({"w": large["w"] * size}, weight=weight, trainer_id=name, base_version=base, wait=False)
+            if number < ROUNDS:
+                outer.pull(newer_than=outer.version, held=True)
         browser.get(f"http://127.0.0.1:{metrics_port(cluster.log())}/")
         until_s = time.monotonic() + 5
         while time.monotonic() < until_s:

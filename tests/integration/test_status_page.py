@@ -65,6 +65,15 @@ def test_page_follows_a_cluster_shows_names_as_text_and_loads_nothing_from_outsi
         bars = "return [...document.querySelectorAll('#devices progress')].map(bar => [bar.position, bar.offsetWidth])"
         assert browser.execute_script(bars) == [[0, 128], [0.25, 128]]
 
+        assert [row[:3] for row in rows(browser, "trainers")] == [
+            [MARKUP, each, "50%"] for each in ("early", f"late {MARKUP}")
+        ]
+        assert [row[:3] for row in rows(browser, "updates")] == [[MARKUP, "up to 1", "1"]]
+        assert (
+            browser.execute_script("return document.querySelector('#updates polyline').getBoundingClientRect().width")
+            > 150
+        )
+
         for _ in range(7):
             group.step(gradient)
         (row,) = wait_until(lambda: [row for row in rows(browser, "objects") if (row[0], row[3]) == ("model", "7")])

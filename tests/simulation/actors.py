@@ -44,6 +44,8 @@ MODES = (
     {"rounds": md.Rounds(2), "max_staleness": False},
     {"rounds": md.Rounds(3, quorum=1, grace_s=0.05), "max_staleness": False},
     {"rounds": md.Rounds(), "max_staleness": False},
+    {"rounds": md.Rounds(1, max_lateness=3), "max_staleness": False},
+    {"rounds": md.Rounds(2, quorum=1, grace_s=0.05, max_lateness=1, clip_each=1e6), "max_staleness": False},
 )
 _TIMEOUTS_S = (0.004, 0.3, 1.0, 2.0, 2.0, 8.0)
 
@@ -65,12 +67,12 @@ def new_table(cluster, name, deadline, rule):
     return open_table(cluster, name, ROWS, STEPS_MAX, deadline, dtype="float64", rule=rule)
 
 
-def open_one(cluster, name, deadline):
+def open_one(cluster, name, dtype, deadline):
     """As a training script does: with initial values, which must never replace trained ones."""
     if name in TABLES:
         return new_table(cluster, name, deadline, None)
     tensors, device = GROUPS[name]
-    return open_group(cluster, name, {each: np.zeros(STEPS_MAX) for each in tensors}, deadline, device=device)
+    return open_group(cluster, name, {each: np.zeros(STEPS_MAX, dtype) for each in tensors}, deadline, device=device)
 
 
 def read(handle, deadline):
@@ -131,6 +133,13 @@ class Trainer(Actor):
             if handle.manifest.name in GROUPS:
                 handle.participant.detach()
 
+    def residuals(self):
+        """By the id of an object: the numbers of the steps that this trainer has a residual of."""
+        groups = [each for each in self.handles.values() if each.manifest.name in GROUPS]
+        return {
+            each.manifest.id: np.flatnonzero(each.compressor.residual(self.cluster.trainer_id, "a")) for each in groups
+        }
+
     async def update(self, name, deadline, may_skip_waiting=True):
         if name in TABLES:
             tables = [self.handles[each] for each in (TABLES if self._random.random() < 0.4 else [name])]
@@ -160,6 +169,7 @@ class Trainer(Actor):
         return step
 
     async def _step(self, group, grad, deadline, may_skip_waiting):
+        grad = grad.astype(self._run.dtype)
         grads = dict.fromkeys(GROUPS[group.manifest.name][0], grad)
         if may_skip_waiting and self._random.random() < 0.2:
             outcome = await self._attempt(group.push, grads, None, Terms(WEIGHTS[self.index], wait=False), deadline)
@@ -167,6 +177,9 @@ class Trainer(Actor):
         else:
             outcome = await self._attempt(group.step, grads, None, Terms(WEIGHTS[self.index]), None, deadline)
             is_counted = False
+            if not isinstance(outcome, BaseException) and group.compresses:
+                self._run.model.check_held(group.manifest, outcome)
+                self._world.fired["compressed answer"] += 1
         grad[...] = np.nan
         return outcome, Told.REFUSED if not group.applied else Told.COUNTED if is_counted else Told.APPLIED
 
@@ -313,7 +326,10 @@ def _values_in(saved):
     if saved.manifest.spec.keys:
         records, _ = records_of(saved)
         return _cells_in({"keys": records["key"], "weight": records["values"]})
-    shards, cells = saved._open_shards(), np.empty((len(saved.manifest.shards), STEPS_MAX))
+    shards, cells = (
+        saved._open_shards(),
+        np.empty((len(saved.manifest.shards), STEPS_MAX), saved.manifest.spec.buckets[0].dtype),
+    )
     for index, shard in shards.items():
         shard.read(0, 0, cells[index])
     return cells

@@ -85,6 +85,7 @@ class Task:
         config = TaskConfig(own, _CLUSTER, _CLUSTER.tasks[own], frozenset({"ps"}))
         inventory, counters, self.names = Inventory(own, DeviceOptions(), LIMITS.memory_bytes, 1), Counters(), Names()
         inventory.host = _backend()
+        self.counters = counters
         self.runtime = runtime = Runtime(self.name, inventory, self._limits, counters)
         directory = StateDirectory(self.folder, self.name)
         self.disk = await TaskDisk.open(self._durability, directory, runtime, self.names)

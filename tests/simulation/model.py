@@ -49,6 +49,8 @@ class Model:
     steps: list = field(default_factory=list)
     inherited: dict = field(default_factory=dict)  # By the id of a restored object: its values in the backup.
     is_forgetful: bool = False  # The tasks forget senders, so a retry can be refused for good.
+    tolerance: float = 1e-9  # Compression takes a little from each gradient.
+    held: dict = field(default_factory=dict)  # By an object's id, revision and version: what a trainer was given.
 
     def new_step(self, trainer, cells, now_s):
         self.steps.append(step := Step(len(self.steps), trainer, cells, began_s=now_s))
@@ -84,6 +86,17 @@ class Model:
             if is_before and has_later.any() and not has_earlier.all():
                 raise Violation("torn", f"{what} has {later} but not the earlier {earlier}")
 
+    def check_held(self, manifest, values):
+        bits = [each.tobytes() for each in values.values()]
+        if self.held.setdefault((manifest.id, manifest.revision, values.version), bits) != bits:
+            raise Violation("diverged", f"two trainers hold different values of version {values.version}")
+
+    def check_residuals(self, values, residuals):
+        for object_id in values.keys() & residuals.keys():
+            for number in residuals[object_id]:
+                if not values[object_id][:, number].all():
+                    raise Violation("stray", f"{self.steps[number]} was not applied, but has left a residual")
+
     def check_read(self, values, began_s):
         for step, found in self._found(values):
             if step.told is Told.APPLIED and step.ended_s < began_s and not found.all():
@@ -99,7 +112,7 @@ class Model:
             found = np.concatenate([array[cells, step.number] for array, cells in parts])
             for array, cells in parts:
                 array[cells, step.number] = 0
-            if not all(each == 0 or _is_once(each, step.trainer) for each in found):
+            if not all(each == 0 or _is_once(each, step.trainer, self.tolerance) for each in found):
                 raise Violation("doubled", f"{step} is at {found}")
             if step.told is Told.REFUSED and found.any():
                 raise Violation("untrue", f"{step} is at {found}")
@@ -108,9 +121,11 @@ class Model:
             raise Violation("stray", f"values that no step explains, by cell and step: {strays}")
 
 
-def _is_once(value, trainer):
+def _is_once(value, trainer, tolerance):
     others = [weight for index, weight in enumerate(WEIGHTS) if index != trainer]
     sums = [0, *others, sum(others)]
     return any(
-        math.isclose(value, rate * WEIGHTS[trainer] / (WEIGHTS[trainer] + each)) for rate in RATES for each in sums
+        math.isclose(value, rate * WEIGHTS[trainer] / (WEIGHTS[trainer] + each), rel_tol=tolerance)
+        for rate in RATES
+        for each in sums
     )

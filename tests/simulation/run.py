@@ -69,7 +69,10 @@ class Run:
         mode = Mode.SNAPSHOT if random.random() < 0.1 else Mode.JOURNAL
         self.names = ["spread", *(() if mode is Mode.SNAPSHOT else random.choice([["first"], ["last"], actors.TABLES]))]
         self.modes = [each for each in actors.MODES if each["rounds"] or mode is Mode.JOURNAL]
-        self.model = Model(is_forgetful=random.random() < 0.15)
+        self.dtype = random.choice(["float64", "float32"])  # Only the second can be compressed.
+        if self.dtype == "float32":
+            self.modes = [each | {"compression": each["rounds"] and "int8"} for each in self.modes]
+        self.model = Model(is_forgetful=random.random() < 0.15, tolerance=1e-3 if self.dtype == "float32" else 1e-9)
         self.tasks = [
             Task(world, self.network, folder, name, mode, 1 if self.model.is_forgetful else 100) for name in TASKS
         ]
@@ -125,7 +128,7 @@ class Run:
             tensors, device = actors.GROUPS[name]
             mode = self.world.random.choice(self.modes) if name == "spread" else {}
             options = {key: value for key, value in mode.items() if value is not False}
-            initial = {each: np.zeros(STEPS_MAX) for each in tensors}
+            initial = {each: np.zeros(STEPS_MAX, self.dtype) for each in tensors}
             handles[name] = open_group(cluster, name, initial, deadline, rule=actors.rule(), device=device, **options)
 
     async def _harm(self, task, working):
@@ -151,6 +154,9 @@ class Run:
         values = await self._as(judge, on_thread(self._read_all, judge))
         warnings = {each.index: len(each.cluster.warnings) for each in self.trainers}
         self.model.check_final(values, warnings, self.is_calm)
+        for trainer in self.trainers:
+            self.model.check_residuals(values, trainer.residuals())
+        self.world.fired["late gradient"] += sum(task.counters.late_counted_gradients for task in self.tasks)
         self._check_restores({name: handle.manifest.id for name, handle in judge.handles.items()})
         await self._as(judge, on_thread(self._check_copies, judge))
         await self._as(judge, on_thread(self._check_variables, judge))
@@ -160,7 +166,7 @@ class Run:
     def _open_survivors(self, judge):
         for name in self.names:
             try:
-                actors.read(handle := actors.open_one(judge.cluster, name, Deadline(60)), Deadline(60))
+                actors.read(handle := actors.open_one(judge.cluster, name, self.dtype, Deadline(60)), Deadline(60))
                 judge.handles[name] = handle
             except md.DataLoss as error:
                 device = actors.GROUPS.get(name, ("", ""))[1]

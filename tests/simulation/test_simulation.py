@@ -7,12 +7,15 @@ import pytest
 
 from momentumd._backups.restore import _Restore
 from momentumd._calls.updates import SplitUpdate
+from momentumd._objects.rounds import _Gradient
 from momentumd_protos.v1.master_pb2 import DeleteRequest
 from momentumd_protos.v1.registry_pb2 import RegistryChange
 from momentumd_protos.v1.rounds_pb2 import RoundReply
 from momentumd_server.machine.events import Answer
 from momentumd_server.registry import registrar
 from momentumd_server.rounds.decider import Decider
+from momentumd_server.rounds.held_changes import HeldFile
+from momentumd_server.runtime.closed_rounds import ClosedRounds
 from momentumd_server.runtime.holds import Holds
 from momentumd_server.runtime.retries import RetryRecord
 from tests.simulation.model import Violation
@@ -34,6 +37,8 @@ def test_no_seed_breaks_a_promise_and_every_fault_fires():
         "export",
         "restore",
         "refresh of changes",
+        "compressed answer",
+        "late gradient",
     }
 
 
@@ -83,6 +88,18 @@ def a_forgotten_sender_is_taken_for_a_new_one(patch):
     patch.setattr(RetryRecord, "is_applied", lambda record, sender, _: real(record, sender, 2**63))
 
 
+def a_residual_is_spent_whatever_the_verdict(patch):
+    patch.setattr(_Gradient, "hear", lambda gradient, _: gradient.compressed and gradient.compressed.note_applied())
+
+
+def held_values_are_not_kept(patch):
+    patch.setattr(HeldFile, "write", lambda *_: None)
+
+
+def a_retry_is_taken_for_a_late_gradient(patch):
+    patch.setattr(ClosedRounds, "has_none_from", lambda *_: True)
+
+
 @pytest.mark.parametrize(
     ("fault", "kinds"),
     [
@@ -92,6 +109,9 @@ def a_forgotten_sender_is_taken_for_a_new_one(patch):
         (tasks_save_while_steps_go_on, {"torn"}),
         (a_half_step_is_not_kept, {"torn"}),
         (a_forgotten_sender_is_taken_for_a_new_one, {"doubled"}),
+        (a_residual_is_spent_whatever_the_verdict, {"stray"}),
+        (held_values_are_not_kept, {"diverged"}),
+        (a_retry_is_taken_for_a_late_gradient, {"doubled"}),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )

@@ -2,7 +2,7 @@
 
 The round with base `v` is for fragment `v % fragments`. For every element, `received − local` is the work that this
 trainer has yet to send. When a fragment comes back, it is mixed half and half with what the trainer has made of it
-meanwhile, as in Streaming DiLoCo. If its round went by without this trainer, the unsent work is added to the new values.
+meanwhile, as in Streaming DiLoCo. If its round went by without this trainer, the unsent work moves to the new values.
 """
 
 import json
@@ -227,8 +227,8 @@ class StreamingSteps(InnerSteps):
                 else:
                     local[...] = new
                 received[...] = new
-            if not is_kept:
-                lost_steps = max(lost_steps, work.steps * (index != own or not cargo.weight))
+            if not is_kept and (index != own or cargo.turn.turns_missed > lateness):  # Else the group has warned.
+                lost_steps = max(lost_steps, work.steps)
             self._work[index] = _Work(
                 version, version if is_sent or not is_kept else work.since, work.steps if is_kept else 0
             )
@@ -236,7 +236,7 @@ class StreamingSteps(InnerSteps):
             replica.received[name][...] = value
         replica.write(merged, merged)
         self._version = version
-        if lost_steps and self._work[own].since != cargo.base + 1:
+        if lost_steps:
             warnings.warn(
                 f"the rounds of group {self.group.name!r} have gone on without this trainer, so {lost_steps} of its "
                 "steps on a fragment are dropped; give all trainers inner_seconds, or the rounds a max_lateness",

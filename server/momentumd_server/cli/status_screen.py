@@ -18,10 +18,12 @@ from momentumd_protos.v1.master_pb2 import ClusterRequest
 from momentumd_server.cli.output import print_json
 from momentumd_server.cli.remote import Remote
 from momentumd_server.logs import printable
+from momentumd_server.status.cells import Cell, Tone
 from momentumd_server.status.report import Report, Reporter
-from momentumd_server.status.sections import Cell, Tone, headline, sections
+from momentumd_server.status.sections import headline, sections
 
 _BAR_CHARS = 10
+_PLOT_CHARS, _HEIGHTS = 32, "▁▂▃▄▅▆▇█"
 _LOOK_S = 5.0  # A watcher wants to hear soon that the master has gone.
 _STYLES = {Tone.PLAIN: "", Tone.GOOD: "green", Tone.WARNING: "yellow", Tone.BAD: "bold red"}
 
@@ -99,4 +101,8 @@ def _text(cell: Cell) -> Text:
     if cell.fraction is not None:
         filled = round(cell.fraction * _BAR_CHARS)
         bar = f"{'█' * filled}{'░' * (_BAR_CHARS - filled)} "
+    elif series := cell.series:
+        width = -(-len(series) // _PLOT_CHARS)
+        peaks = (max(series[at : at + width]) for at in range(0, len(series), width))
+        bar = "".join(_HEIGHTS[round(peak * (len(_HEIGHTS) - 1))] for peak in peaks) + " "
     return Text.assemble((bar + cell.text, _STYLES[cell.tone]))

@@ -79,6 +79,14 @@ class HeldFile:
 
     def write(self, change: Change, whole: Change) -> None:
         """Adds the change, or starts afresh with its result once the changes would take as much room as that."""
+        try:
+            self._write(change, whole)
+        except OSError:
+            with suppress(OSError):  # It may have the change after all, and nobody will be given that.
+                self._path.unlink()
+            raise
+
+    def _write(self, change: Change, whole: Change) -> None:
         end, self._end = self._end, 0
         if not end or end + change.nbytes > 2 * whole.nbytes:
             make_folder(self._path.parent)

@@ -2,8 +2,9 @@
 
 from html import escape
 
+from momentumd_server.status.cells import Cell, Section
 from momentumd_server.status.report import Report
-from momentumd_server.status.sections import Cell, Section, headline, sections
+from momentumd_server.status.sections import headline, sections
 
 
 def render_page(task: str, report: Report, names_hidden: bool, may_sign_in: bool) -> str:
@@ -52,4 +53,15 @@ def _section(section: Section) -> str:
 
 def _cell(cell: Cell) -> str:
     bar = "" if cell.fraction is None else f'<progress value="{cell.fraction:.4f}" max="1"></progress>'
-    return f'<td class="{cell.tone}">{bar}{escape(cell.text)}</td>'
+    return f'<td class="{cell.tone}">{bar}{_plot(cell.series)}{escape(cell.text)}</td>'
+
+
+def _plot(series: tuple[float, ...]) -> str:
+    if not series:
+        return ""
+    heights = series * 2 if len(series) == 1 else series
+    points = " ".join(f"{100 * at / (len(heights) - 1):.1f},{100 * (1 - each):.1f}" for at, each in enumerate(heights))
+    return (
+        '<svg viewBox="0 -5 100 105" preserveAspectRatio="none" role="img" aria-label="the latest norms, from zero">'
+        f'<polygon points="0,100 {points} 100,100"/><polyline points="{points}"/></svg>'
+    )

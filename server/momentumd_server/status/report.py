@@ -1,7 +1,10 @@
 """How a cluster stands: the one model behind the status page, `momentumd status` and its JSON."""
 
+import math
+import sys
 from collections import deque
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from itertools import zip_longest
 
 from momentumd import Device, KeyCounts, Round
 from momentumd_protos.v1.master_pb2 import ClusterStatus, TaskReport
@@ -27,6 +30,20 @@ class TaskState:
 
 
 @dataclass(frozen=True)
+class Update:
+    """As UpdateReport in rounds.proto."""
+
+    version: int
+    norm: float
+    gradients: int
+    clipped: int
+    staleness: int
+    received_bytes: int
+    sent_bytes: int
+    is_leap: bool
+
+
+@dataclass(frozen=True)
 class ObjectState:
     id: str
     name: str
@@ -37,6 +54,7 @@ class ObjectState:
     tasks_answering: int
     updates_per_s: float | None  # None until it has been seen twice.
     keys: KeyCounts | None = None  # Of a table with keys, on the tasks that answered.
+    updates: list[Update] = field(default_factory=list)  # A group's latest, the oldest first.
 
 
 @dataclass(frozen=True)
@@ -71,11 +89,30 @@ class Reporter:
             if then_s < now_s and versions.get(first.id, version + 1) <= version
         )
         size_bytes = sum(each.bytes for each in parts)
-        totals = (sum(getattr(each.keys, field.name) for each in parts) for field in fields(KeyCounts))
+        totals = (sum(getattr(each.keys, count.name) for each in parts) for count in fields(KeyCounts))
         keys = KeyCounts(*totals) if first.HasField("keys") else None
-        return ObjectState(
-            first.id, first.name, first.kind, size_bytes, version, first.tasks, len(parts), next(rates, None), keys
+        tasks, rate = (first.tasks, len(parts)), next(rates, None)
+        return ObjectState(first.id, first.name, first.kind, size_bytes, version, *tasks, rate, keys, _updates(parts))
+
+
+def _updates(parts: list[StoredObject]) -> list[Update]:
+    """Outside rounds each task samples its own part, at about the same times."""
+    logs = [each.updates for each in parts if each.HasField("round")] or [each.updates for each in parts]
+    updates = []
+    for row in zip_longest(*(log[::-1] for log in logs)):
+        found = [each for each in row if each is not None]
+        update = Update(
+            version=max(each.version for each in found),
+            norm=min(math.hypot(*(each.norm for each in found)), sys.float_info.max),
+            gradients=max(each.gradients for each in found),
+            clipped=max(each.clipped for each in found),
+            staleness=max(each.staleness for each in found),
+            received_bytes=sum(each.received_bytes for each in found),
+            sent_bytes=sum(each.sent_bytes for each in found),
+            is_leap=any(each.is_leap for each in found),
         )
+        updates.append(update)
+    return updates[::-1]
 
 
 def _task(report: TaskReport) -> TaskState:
@@ -103,7 +140,10 @@ def without_names(report: Report) -> Report:
     labels = {old.name: new.name for old, new in zip(objects, unnamed, strict=True)}
 
     def hide(state: Round) -> Round:
-        return replace(state, arrived=[""] * len(state.arrived), missing=[], trouble=state.trouble and "see the log")
+        by_share = sorted(state.trainers, key=lambda each: (-each.share, each.behind_s, each.missed))
+        trainers = [replace(each, name=f"trainer {number}") for number, each in enumerate(by_share, 1)]
+        arrived, trouble = [""] * len(state.arrived), state.trouble and "see the log"
+        return replace(state, arrived=arrived, missing=[], trouble=trouble, trainers=trainers)
 
     tasks = [
         replace(task, rounds={labels[name]: hide(state) for name, state in task.rounds.items()})

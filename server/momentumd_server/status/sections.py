@@ -1,43 +1,17 @@
 """Lays a report out as tables, which the status page and the terminal then only have to draw."""
 
-import enum
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
-from typing import TypeAlias
+from dataclasses import astuple
 
 from momentumd import Device, Round
 from momentumd_common.sizes import format_size
 from momentumd_server.logs import printable
+from momentumd_server.status.cells import ROWS_SHOWN, Cell, Row, Section, Tone, cell, left_out
 from momentumd_server.status.report import ObjectState, Report, TaskState
+from momentumd_server.status.training import training_sections
 
-_OBJECTS_SHOWN = 200
 _TRAINERS_SHOWN = 20
 _NEARLY_FULL = 0.9
-
-
-class Tone(enum.StrEnum):
-    PLAIN = "plain"
-    GOOD = "good"
-    WARNING = "warning"
-    BAD = "bad"
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str  # Printable, but not escaped for any markup.
-    tone: Tone = Tone.PLAIN
-    fraction: float | None = None  # From 0 to 1, for a bar before the text.
-
-
-Row: TypeAlias = Sequence[Cell]
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    headings: Sequence[str]
-    rows: Sequence[Row]
-    note: str = ""
 
 
 def headline(report: Report) -> Cell:
@@ -51,16 +25,16 @@ def sections(report: Report) -> list[Section]:
     rounds = [(name, state) for task in report.tasks for name, state in task.rounds.items()]
     rounds.sort(key=lambda each: (not each[1].trouble, not each[1].arrived, each[0]))
     keyed = [
-        [_cell(each.name), *(_cell(f"{count:,}") for count in astuple(each.keys))]
-        for each in report.objects[:_OBJECTS_SHOWN]
+        [cell(each.name), *(cell(f"{count:,}") for count in astuple(each.keys))]
+        for each in report.objects[:ROWS_SHOWN]
         if each.keys
     ]
     return [
         Section(
             "Rounds",
             ["group", "round", "arrived", "open for", "waiting for"],
-            [_round_row(*each) for each in rounds[:_OBJECTS_SHOWN]],
-            _left_out(len(rounds), "No group takes gradients in rounds."),
+            [_round_row(*each) for each in rounds[:ROWS_SHOWN]],
+            left_out(len(rounds), "No group takes gradients in rounds."),
         ),
         Section(
             "Tasks",
@@ -68,11 +42,12 @@ def sections(report: Report) -> list[Section]:
             [_task_row(task) for task in tasks],
             _why_down(tasks),
         ),
+        *training_sections(report),
         Section(
             "Objects",
             ["name", "kind", "size with slots", "version", "updates/s", "tasks"],
-            [_object_row(each) for each in report.objects[:_OBJECTS_SHOWN]],
-            _left_out(len(report.objects), "No groups, tables or variables."),
+            [_object_row(each) for each in report.objects[:ROWS_SHOWN]],
+            left_out(len(report.objects), "No groups, tables or variables."),
         ),
         *([Section("Keys", ["table", "rows", "waiting", "admitted", "evicted", "expired"], keyed)] if keyed else []),
         Section(
@@ -83,81 +58,71 @@ def sections(report: Report) -> list[Section]:
     ]
 
 
-def _cell(text: object, tone: Tone = Tone.PLAIN, fraction: float | None = None) -> Cell:
-    return Cell(printable(str(text)), tone, None if fraction is None else min(fraction, 1.0))
-
-
-def _left_out(count: int, if_none: str) -> str:
-    if count > _OBJECTS_SHOWN:
-        return f"And {count - _OBJECTS_SHOWN:,} more, which `momentumd status --json` lists."
-    return "" if count else if_none
-
-
 def _why_down(tasks: Sequence[TaskState]) -> str:
     return "\n".join([printable(f"{task.name}: {task.error}") for task in tasks if not task.up][:_TRAINERS_SHOWN])
 
 
 def _round_row(name: str, state: Round) -> Row:
     arrived = len(state.arrived)
-    waiting = _cell("")
+    waiting = cell("")
     if state.trouble:
-        waiting = _cell(f"held up: {state.trouble}", Tone.BAD)
+        waiting = cell(f"held up: {state.trouble}", Tone.BAD)
     elif arrived < state.size:
         shown = state.missing[:_TRAINERS_SHOWN]
         unnamed = max(state.size - arrived, len(state.missing)) - len(shown)
         rest = f"{unnamed} {'more' if shown else 'trainer' if unnamed == 1 else 'trainers'}"
-        waiting = _cell(", ".join([*shown, *([rest] if unnamed else [])]), Tone.WARNING if arrived else Tone.PLAIN)
+        waiting = cell(", ".join([*shown, *([rest] if unnamed else [])]), Tone.WARNING if arrived else Tone.PLAIN)
     return [
-        _cell(name),
-        _cell(state.version + 1),
-        _cell(f"{arrived} of {state.size}", fraction=arrived / max(state.size, 1)),
-        _cell(_duration(state.open_s) if arrived else ""),
+        cell(name),
+        cell(state.version + 1),
+        cell(f"{arrived} of {state.size}", fraction=arrived / max(state.size, 1)),
+        cell(_duration(state.open_s) if arrived else ""),
         waiting,
     ]
 
 
 def _task_row(task: TaskState) -> Row:
-    state = _cell(f"up {_duration(task.uptime_s)}", Tone.GOOD) if task.up else _cell("DOWN", Tone.BAD)
+    state = cell(f"up {_duration(task.uptime_s)}", Tone.GOOD) if task.up else cell("DOWN", Tone.BAD)
     return [
-        _cell(task.name),
-        _cell(task.address),
+        cell(task.name),
+        cell(task.address),
         state,
         *map(_counts, (task.requests, task.open_lanes, task.fallbacks)),
     ]
 
 
 def _counts(counts: Mapping[str, int]) -> Cell:
-    return _cell(", ".join(f"{key} ×{count:,}" for key, count in counts.items() if count))
+    return cell(", ".join(f"{key} ×{count:,}" for key, count in counts.items() if count))
 
 
 def _object_row(each: ObjectState) -> Row:
     rate = each.updates_per_s
     is_whole = each.tasks_answering >= each.tasks
     return [
-        _cell(each.name),
-        _cell(each.kind),
-        _cell(format_size(each.bytes)),
-        _cell(f"{each.version:,}"),
-        _cell("" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"),
-        _cell(each.tasks) if is_whole else _cell(f"only {each.tasks_answering} of {each.tasks}", Tone.BAD),
+        cell(each.name),
+        cell(each.kind),
+        cell(format_size(each.bytes)),
+        cell(f"{each.version:,}"),
+        cell("" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"),
+        cell(each.tasks) if is_whole else cell(f"only {each.tasks_answering} of {each.tasks}", Tone.BAD),
     ]
 
 
 def _device_rows(task: TaskState) -> Iterator[Row]:
     for device in task.devices:
         yield [
-            _cell(task.name),
-            _cell(device.name.rpartition("device:")[2] + " (emulated)" * device.emulated),
+            cell(task.name),
+            cell(device.name.rpartition("device:")[2] + " (emulated)" * device.emulated),
             _memory(device),
-            _cell(device.state, Tone.PLAIN if device.state == "ready" else Tone.BAD),
-            _cell(device.description),
+            cell(device.state, Tone.PLAIN if device.state == "ready" else Tone.BAD),
+            cell(device.description),
         ]
 
 
 def _memory(device: Device) -> Cell:
     fraction = device.memory_used_bytes / max(device.memory_limit_bytes, 1)
     text = f"{format_size(device.memory_used_bytes)} of {format_size(device.memory_limit_bytes)}"
-    return _cell(text, Tone.WARNING if fraction > _NEARLY_FULL else Tone.PLAIN, fraction)
+    return cell(text, Tone.WARNING if fraction > _NEARLY_FULL else Tone.PLAIN, fraction)
 
 
 def _duration(seconds: float) -> str:

@@ -28,6 +28,7 @@ from tests.integration.adapters.torch_support import data, inner_sgd, take_step
 from tests.support import refused
 
 STEPS, INNER_STEPS = 6, 3
+STREAMING = {"fragments": 3, "overlap_steps": 1}
 
 
 def build(seed=0):
@@ -71,8 +72,9 @@ class Rank:
 
         md.Group.step = counted
 
-    def start(self, name, how, rounds, seed=0, is_diloco=True):
+    def start(self, name, how, rounds, seed=0, is_diloco=True, **more):
         model, options = distributed(build(seed), how)
+        options |= more
         if not is_diloco:
             return model, mdt.Optimizer(self.client, name, model, md.Momentum(0.05, 0.5), rounds=rounds, **options)
         inner = inner_sgd(model)
@@ -93,18 +95,26 @@ class Rank:
         self.train(model, optimizer, 0, STEPS)
         self.save(name, model)
 
-    def resumed(self, name, how):
+    def streamed(self, name, how, options):
+        model, optimizer = self.start(name, how, md.Rounds(2, timeout_s=100), **options)
+        self.train(model, optimizer, 0, STEPS)
+        optimizer.finish()
+        self.save(name, model)
+
+    def resumed(self, name, how, options):
         def state_of(model, optimizer):
             return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
         rounds, folder = md.Rounds(2, timeout_s=100), self.folder / f"{name}-{self.island}"
-        model, optimizer = self.start(name, how, rounds)
+        model, optimizer = self.start(name, how, rounds, **options)
         self.train(model, optimizer, 0, INNER_STEPS + 1)
         dcp.save(state_of(model, optimizer), checkpoint_id=folder)
-        model, optimizer = self.start(name, how, rounds, seed=1)
+        optimizer._trainer.stop_sending()  # As if its process had ended.
+        model, optimizer = self.start(name, how, rounds, seed=1, **options)
         dcp.load(state := state_of(model, optimizer), checkpoint_id=folder)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
         self.train(model, optimizer, INNER_STEPS + 1, STEPS)
+        optimizer.finish()
         self.save(name, model)
 
     def interrupted(self, name):

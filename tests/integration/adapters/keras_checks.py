@@ -12,6 +12,7 @@ import pytest
 import momentumd as md
 import momentumd.keras as mdk
 from momentumd.keras import _host_calls
+from tests.integration.adapters.streaming_reference import StreamingReference
 from tests.support import refused, together
 
 TRAINERS = 4
@@ -111,6 +112,41 @@ def test_diloco_takes_an_outer_step_after_its_inner_steps(client, name):
                 weight.assign(start - 0.7 * (change + 0.9 * velocities[index]))
     assert_same_weights(model, reference.get_weights(), atol=1e-5)
     assert diloco.group.version == 2
+
+
+def test_streaming_equals_one_process(client, name):
+    (inputs, targets), options = data(20), {"inner_steps": 4, "fragments": 2, "overlap_steps": 1}
+    model, alone = network(dense_sgd(0.1)), network(dense_sgd(0.1))
+    model.fit(
+        inputs, targets, batch_size=4, callbacks=[mdk.DiLoCo(client, name, rounds=md.Rounds(1), **options)], **QUIET
+    )
+    reference = StreamingReference(dict(enumerate(alone.get_weights())), **options)
+    for first in range(0, 20, 4):
+        alone.train_on_batch(inputs[first : first + 4], targets[first : first + 4])
+        weights = [each.copy() for each in alone.get_weights()]
+        reference.after_step([flats := {at: each.reshape(-1) for at, each in enumerate(weights)}])
+        alone.set_weights(weights)
+    reference.finish([flats])
+    assert_same_weights(model, weights, atol=1e-5)
+
+
+def test_a_state_dict_keeps_residuals_and_what_is_in_flight(client, name):
+    class Crash(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if batch == 3:
+                self.checkpoint = self.model.get_weights(), broken.state_dict()
+                raise InterruptedError
+
+    options = {"inner_steps": 4, "fragments": 2, "overlap_steps": 1, "compression": "int4", "rounds": md.Rounds(1)}
+    unbroken, broken, resumed = (mdk.DiLoCo(client, each, **options) for each in (f"{name}/unbroken", name, name))
+    inputs, targets = data(36)
+    (reference := network(dense_sgd(0.1))).fit(inputs, targets, batch_size=4, callbacks=[unbroken], **QUIET)
+    with pytest.raises(InterruptedError):
+        network(dense_sgd(0.1)).fit(inputs, targets, batch_size=4, callbacks=[broken, crash := Crash()], **QUIET)
+    (model := network(dense_sgd(0.1), seed=1)).set_weights(crash.checkpoint[0])
+    resumed.load_state_dict(crash.checkpoint[1])
+    model.fit(inputs[16:], targets[16:], batch_size=4, callbacks=[resumed], **QUIET)
+    assert_same_weights(model, reference.get_weights())
 
 
 def test_a_fit_that_would_not_train_is_refused(client, name):

@@ -18,6 +18,7 @@ from flax.training.train_state import TrainState
 import momentumd as md
 import momentumd.jax as mdj
 from benchmarks.processes import reserve_port
+from tests.integration.adapters.streaming_reference import StreamingReference
 from tests.support import refused, together
 
 pytestmark = pytest.mark.filterwarnings("error::momentumd.LoadedWeightsWarning")
@@ -110,6 +111,45 @@ def test_a_checkpoint_resumes_in_its_round_and_gives_way_after_it(auto_client, n
     start(f"{name}/new", initial(2))
     start(f"{name}/new", initial(1), saved)
     assert_close(start(f"{name}/new", initial(2))[1], trees[0], atol=0)
+
+
+def test_streaming_trainers_equal_one_process(cluster, connect, name):
+    def flats(variables):
+        return {
+            str(path): np.array(leaf).reshape(-1) for path, leaf in jax.tree.flatten_with_path(variables["params"])[0]
+        }
+
+    options = {"fragments": 3, "overlap_steps": 1}
+    trainers = [started(connect(cluster.target), name, initial(seed), **options) for seed in range(2)]
+    first, second = together(2, lambda at: trainers[at][0].finish(*train(*trainers[at], BATCHES[at, :7]))[0])
+    assert_close(first, second, atol=0)
+    reference = StreamingReference(flats(initial()), inner_steps=INNER_STEPS, **options)
+    trees = [(initial(), INNER.init(initial()["params"]))] * 2
+    leaves, structure = jax.tree.flatten(initial()["params"])
+    for step in range(7):
+        trees = [update(INNER, *trees[at], BATCHES[at, step]) for at in range(2)]
+        reference.after_step(arrays := [flats(variables) for variables, _ in trees])
+        for (variables, _), own in zip(trees, arrays, strict=True):
+            variables["params"] = structure.unflatten(map(np.reshape, own.values(), map(np.shape, leaves)))
+    reference.finish(arrays)
+    assert_close(flats(first), arrays[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"fragments": 3, "overlap_steps": 1}])
+@pytest.mark.parametrize("stop", [3, 4])
+def test_a_state_dict_keeps_residuals_and_what_is_in_flight(cluster, connect, name, options, stop):
+    options = options | {"compression": "int4", "rounds": md.Rounds(1)}
+    unbroken, *trees = started(connect(cluster.target), f"{name}/unbroken", initial(), **options)
+    expected, _ = unbroken.finish(*train(unbroken, *trees, BATCHES[0]))
+    diloco, *trees = started(client := connect(cluster.target), name, initial(), **options)
+    template = (*trees, diloco.state_dict(trees[0]))
+    trees = train(diloco, *trees, BATCHES[0, :stop])
+    checkpoint = (*trees, diloco.state_dict(trees[0]))
+    assert jax.tree.map(np.shape, checkpoint) == jax.tree.map(np.shape, template)
+    client.close()
+    diloco = mdj.DiLoCo(connect(cluster.target), name, INNER, inner_steps=INNER_STEPS, **options)
+    trees = diloco.start(*serialization.from_bytes(template, serialization.to_bytes(checkpoint)))
+    assert_close(diloco.finish(*train(diloco, *trees, BATCHES[0, stop:]))[0], expected, atol=0)
 
 
 def test_it_goes_inside_a_train_state_and_optaxs_wrappers(auto_client, name):

@@ -14,17 +14,28 @@ import torch
 from torch.testing import assert_close
 
 import momentumd as md
-from tests.integration.adapters.island_rank import INNER_STEPS, STEPS, batches_of, build
-from tests.integration.adapters.torch_support import EXACTLY, OuterStep, diloco_in_one_process, inner_sgd, train
+from tests.integration.adapters.island_rank import INNER_STEPS, STEPS, STREAMING, batches_of, build
+from tests.integration.adapters.torch_support import (
+    EXACTLY,
+    OuterStep,
+    diloco_in_one_process,
+    inner_sgd,
+    streaming_in_one_process,
+    train,
+)
 from tests.support import wait_until
 
 REPOSITORY = Path(__file__).parents[3]
 STARTING_S = 200
 LAYOUTS = ["ddp", "fsdp2", "columns", "replicas", "hybrid"]
+COMPRESSED = STREAMING | {"compression": "int4"}
 JOBS = [
     *(["plain", f"diloco-{how}", how, True] for how in LAYOUTS),
     *(["plain", f"steps-{how}", how, False] for how in LAYOUTS[:3]),
-    *(["resumed", f"resumed-{how}", how] for how in LAYOUTS[:2]),
+    *(["resumed", f"resumed-{how}", how, {}] for how in LAYOUTS[:2]),
+    *(["streamed", f"streamed-{how}", how, STREAMING] for how in LAYOUTS),
+    *([job, f"int4-{job}-{how}", how, COMPRESSED] for job in ("streamed", "resumed") for how in LAYOUTS[:2]),
+    ["streamed", "timed", "fsdp2", COMPRESSED | {"inner_seconds": 1e6}],
     ["refusals", "refusals"],
     ["interrupted", "interrupted"],
 ]
@@ -79,6 +90,24 @@ def finished(cluster, tmp_path_factory):
 def test_diloco_equals_one_process(finished, name):
     reference = diloco_in_one_process(build(), [batches_of(island)[:STEPS] for island in range(2)], INNER_STEPS)
     assert_close(results(finished, name)[0], reference.state_dict())
+
+
+@pytest.mark.parametrize("how", LAYOUTS)
+def test_streaming_equals_one_process(finished, how):
+    batches = [batches_of(island)[:STEPS] for island in range(2)]
+    reference, _ = streaming_in_one_process(build(), batches, finishes=True, inner_steps=INNER_STEPS, **STREAMING)
+    assert_close(results(finished, f"streamed-{how}")[0], reference.state_dict())
+
+
+@pytest.mark.parametrize("how", LAYOUTS[:2])
+def test_a_distributed_checkpoint_has_every_ranks_residuals_and_what_is_in_flight(finished, how):
+    unbroken, _ = results(finished, f"int4-streamed-{how}")
+    assert_close(results(finished, f"int4-resumed-{how}")[0], unbroken)
+    assert_close(unbroken, results(finished, f"streamed-{how}")[0], rtol=0, atol=0.03)
+
+
+def test_ranks_agree_on_the_time(finished):
+    assert_close(results(finished, "timed")[0], results(finished, "int4-streamed-fsdp2")[0])
 
 
 @pytest.mark.parametrize("how", LAYOUTS[:3])

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import momentumd as md
 import momentumd.torch as mdt
+from tests.integration.adapters.streaming_reference import StreamingReference
 
 EXACTLY = {"rtol": 0, "atol": 0}
 
@@ -109,3 +110,21 @@ def diloco_in_one_process(model, batches, inner_steps=3, inner=inner_sgd):
             train(each, optimizer, own[first : first + inner_steps])
         outer(copies)
     return copies[0]
+
+
+def streaming_in_one_process(model, batches, finishes=False, **options):
+    """Every trainer's model."""
+    copies = [copy.deepcopy(model) for _ in batches]
+    inners = [inner_sgd(each) for each in copies]
+    flats = [
+        {name: each.detach().numpy().reshape(-1) for name, each in one.named_parameters() if each.requires_grad}
+        for one in copies
+    ]
+    reference = StreamingReference(flats[0], **options)
+    for step in range(len(batches[0])):
+        for each, optimizer, own in zip(copies, inners, batches, strict=True):
+            take_step(each, optimizer, own[step])
+        reference.after_step(flats)
+    if finishes:
+        reference.finish(flats)
+    return copies
