@@ -67,7 +67,7 @@ test-long: .venv/installed ## Run the long forms of those: 10,000 seeds, 200 kil
 	$(DEV)/python -m tests.limits overload
 	$(DEV)/python -m tests.limits soak
 
-test-integration: .venv-peers/installed .venv-flower/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
+test-integration: .venv-peers/installed .venv-flower/installed .venv-torchft/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
 	sh scripts/install_debian.sh
 	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(PEERS)/$(PYTEST) tests/integration $(PYTEST_FLAGS)
 
@@ -98,7 +98,7 @@ references: .venv/installed ## Regenerate the parts of the docs that come from t
 	$(DEV)/python scripts/generate_references.py
 	$(DEV)/python scripts/generate_prometheus_rule.py
 
-bench: .venv-peers/installed .venv-flower/installed ## Measure momentumd beside its peers, and rewrite docs/performance.md.
+bench: .venv-peers/installed .venv-flower/installed .venv-torchft/installed ## Measure momentumd beside its peers, and rewrite docs/performance.md.
 	$(PEERS)/python -m benchmarks $(BENCH_FLAGS)
 
 clean: ## Remove the virtual environments.
@@ -124,6 +124,10 @@ endef
 # Apart, since Flower needs an older protobuf than the other peers have.
 .venv-flower/installed:
 	$(call install,flwr==1.42.0 psutil)
+
+# Apart, since torchft's OpenTelemetry needs an older protobuf too.
+.venv-torchft/installed:
+	$(call install,torchft==0.2.0 opentelemetry-exporter-otlp-proto-http==1.39.0 numpy psutil,torch==2.13.0)
 
 # Only unpacked, so it takes neither root nor R.
 $(LME4)/installed:

@@ -15,6 +15,7 @@ from benchmarks.targets import Results
 from benchmarks.workloads import WORKLOADS, WrongResult
 
 STARTED_S = time.monotonic()
+DILOCO_PARTS = ("hold", "codecs", "bytes", "share")
 
 
 def announce(message: str) -> None:
@@ -100,6 +101,20 @@ def run_keys(options: argparse.Namespace, results: Results) -> None:
     results["keys"] = keys.measure(quick=options.quick)
 
 
+def run_diloco(options: argparse.Namespace, results: Results) -> None:
+    if importlib.util.find_spec("torch") is None:
+        announce("diloco: skipped, since torch is not installed")
+        return
+    # Imported late, since they load PyTorch.
+    from benchmarks import diloco_bytes, diloco_codecs, diloco_hold, diloco_share
+
+    parts = {"hold": diloco_hold, "codecs": diloco_codecs, "bytes": diloco_bytes, "share": diloco_share}
+    for name in options.diloco_parts:
+        announce(f"diloco: {name}")
+        found = parts[name].measure(quick=options.quick)
+        results.setdefault("diloco", {})[name] = found
+
+
 def run_adapter(options: argparse.Namespace, results: Results) -> None:
     if importlib.util.find_spec("torch") is None:
         announce("adapter: skipped, since torch is not installed")
@@ -128,6 +143,7 @@ SECTIONS = {
     "training": run_training,
     "snapshots": run_snapshots,
     "keys": run_keys,
+    "diloco": run_diloco,
     "adapter": run_adapter,
     "kernel": run_kernel,
 }
@@ -138,6 +154,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; default: all")
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--diloco-parts", nargs="+", choices=DILOCO_PARTS, default=list(DILOCO_PARTS))
     parser.add_argument("--quick", action="store_true", help="few steps: shows that it works, not how fast")
     parser.add_argument("--write-docs", action="store_true", help="put the results in docs/performance.md")
     parser.add_argument("--load", type=Path, metavar="JSON", help="report an earlier run; measure nothing")

@@ -23,9 +23,10 @@ def state_directory() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="state-", dir=parent)
 
 
-def make_credentials(folder: Path, host: str = "localhost") -> list[str]:
+def make_credentials(folder: Path, *hosts: str) -> list[str]:
     """Gives the daemon's flags."""
-    certs = [sys.executable, "-m", "momentumd_server", "certs", "--out", str(folder), "--host", host]
+    certs = [sys.executable, "-m", "momentumd_server", "certs", "--out", str(folder)]
+    certs += [f"--host={host}" for host in hosts or ["localhost"]]
     subprocess.run(certs, check=True, stdout=subprocess.DEVNULL)
     files = {"--tls-ca": "ca.pem", "--tls-cert": "daemon.pem", "--tls-key": "daemon.key", "--token-file": "token"}
     return [f"{flag}={folder / file}" for flag, file in files.items()]

@@ -101,10 +101,12 @@ class Remote(Child):
     `close` method, it is called at the end.
     """
 
-    def __init__(self, build: Callable[..., object], *arguments: object, prefix: Sequence[str] = ()):
+    def __init__(
+        self, build: Callable[..., object], *arguments: object, prefix: Sequence[str] = (), python: str = sys.executable
+    ):
         self._pipe, far_end = Pipe()
         with far_end:
-            command = [*prefix, sys.executable, "-m", __name__, str(far_end.fileno())]
+            command = [*prefix, python, "-m", __name__, str(far_end.fileno())]
             super().__init__(command, pass_fds=[far_end.fileno()])
         self._name = build.__name__
         self._built = False
@@ -154,7 +156,7 @@ def as_built(remotes: Iterable[Remote]) -> Iterator[Remote]:
         yield remote
 
 
-def _serve(pipe: Connection) -> None:
+def serve(pipe: Connection) -> None:
     subject = None
     try:
         build, arguments = pipe.recv()
@@ -174,6 +176,6 @@ def _serve(pipe: Connection) -> None:
 
 if __name__ == "__main__":
     try:
-        _serve(Connection(int(sys.argv[1])))
+        serve(Connection(int(sys.argv[1])))
     finally:
         os._exit(0)  # The peers' exit handlers wait for partners that have gone.

@@ -13,12 +13,11 @@ import rich.box
 import rich.console
 import rich.table
 
-from benchmarks.tables import tabulate
+from benchmarks.tables import diloco_tables, main_tables, tabulate
 from benchmarks.targets import Results
 
 RESULTS_DIRECTORY = Path(__file__).parent / "results"
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-OPENING, CLOSING = "<!-- results -->", "<!-- /results -->"
 PACKAGES = ("momentumd", "grpcio", "numba", "numpy", "torch", "ray", "tensorflow", "torchrec")
 
 
@@ -58,20 +57,38 @@ def show(results: Results) -> None:
 
 
 def write_docs(results: Results, page: Path = PAGE) -> None:
-    before, _, rest = page.read_text().partition(OPENING)
-    _, closing, after = rest.partition(CLOSING)
-    if not closing:
-        raise ValueError(f"{page} needs {OPENING} and then {CLOSING}")
+    """DiLoCo's results have a block of their own. A block stays as it is if the run has nothing for it."""
+    text = page.read_text()
+    for block, tables in (("results", main_tables(results)), ("diloco results", diloco_tables(results))):
+        if not tables:
+            continue
+        opening, closing = f"<!-- {block} -->", f"<!-- /{block} -->"
+        before, _, rest = text.partition(opening)
+        _, found, after = rest.partition(closing)
+        if not found:
+            raise ValueError(f"{page} needs {opening} and then {closing}")
+        pictures = _draw_steps(results, page) if block == "results" else []
+        published = [table.markdown() for table in tables if table.is_published]
+        text = before + "\n\n".join([opening, _describe_run(results), *pictures, *published, closing]) + after
+    page.write_text(text)
+
+
+def _describe_run(results: Results) -> str:
     machine = results["machine"]
     versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
-    parts = [f"`{results['command']}` on {machine['cores']} cores of {machine['cpu']}, with {versions}."]
+    text = f"`{results['command']}` on {machine['cores']} cores of {machine['cpu']}, with {versions}."
     if control := machine.get("congestion_control"):
-        parts[0] += f" TCP's congestion control is `{control}`."
-    if steps := {workload: systems for workload, systems in results.get("steps", {}).items() if systems}:
-        from benchmarks import plot  # Only this needs Matplotlib.
+        text += f" TCP's congestion control is `{control}`."
+    return text
 
-        picture = page.with_suffix(".png")
-        plot.draw(steps, picture)
-        parts.append(f"![The time of a step for each system and workload]({picture.name})")
-    parts += [table.markdown() for table in tabulate(results) if table.is_published]
-    page.write_text(before + "\n\n".join([OPENING, *parts, CLOSING]) + after)
+
+def _draw_steps(results: Results, page: Path) -> list[str]:
+    """Returns the Markdown that shows the picture, if the run has steps to draw."""
+    steps = {workload: systems for workload, systems in results.get("steps", {}).items() if systems}
+    if not steps:
+        return []
+    from benchmarks import plot  # Only this needs Matplotlib.
+
+    picture = page.with_suffix(".png")
+    plot.draw(steps, picture)
+    return [f"![The time of a step for each system and workload]({picture.name})"]

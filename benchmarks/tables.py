@@ -1,11 +1,11 @@
 """One run's results as tables, for the terminal and the docs alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.links import TENSOR_COUNTS
 from benchmarks.systems import SYSTEMS
-from benchmarks.targets import PEERS, TARGETS, Results
+from benchmarks.targets import DILOCO_TARGETS, MAIN_TARGETS, PEERS, Results, Target
 from benchmarks.workloads import DENSE
 
 
@@ -28,6 +28,15 @@ def figure(value: float) -> str:
 
 
 def tabulate(results: Results) -> list[Table]:
+    return [*main_tables(results), *diloco_tables(results)]
+
+
+def diloco_tables(results: Results) -> list[Table]:
+    tables = (*_diloco(results.get("diloco", {})), _targets("DiLoCo's targets", DILOCO_TARGETS, results))
+    return [table for table in tables if table.rows]
+
+
+def main_tables(results: Results) -> list[Table]:
     tables = (
         _overview(results),
         *_steps(results),
@@ -36,7 +45,7 @@ def tabulate(results: Results) -> list[Table]:
         *_scaling(results),
         *_training(results),
         *_keys(results),
-        _targets(results),
+        _targets("Targets", MAIN_TARGETS, results),
     )
     return [table for table in tables if table.rows]
 
@@ -193,12 +202,46 @@ def _keys(results: Results) -> Iterator[Table]:
     yield Table("100 million new keys through a journaled table of 1 GiB", header, [row], True)
 
 
+def _diloco(found: Results) -> Iterator[Table]:
+    rows = [[system, figure(median_ms)] for system, median_ms in found.get("hold", {}).items()]
+    yield Table("How long a round holds two trainers up, on loopback", ["system", "median ms"], rows, True)
+    if sizes := found.get("bytes"):
+        rows = [
+            [
+                name,
+                *(f"{figure(each[name] / 1e6)} ({figure(each['float32'] / each[name])}×)" for each in sizes.values()),
+            ]
+            for name in next(iter(sizes.values()))
+        ]
+        header = ["compression", *(f"{count} trainers" for count in sizes)]
+        yield Table("A trainer's MB in a round, up and down together (and float32's against them)", header, rows, True)
+    if codecs := found.get("codecs"):
+        rows = [[name, *map(figure, speeds.values())] for name, speeds in codecs.items()]
+        header = ["compression", *next(iter(codecs.values()))]
+        yield Table("The codecs, in MB of float32 a second on one core", header, rows, True)
+    if share := found.get("share"):
+        rows = [
+            [
+                case["label"],
+                figure(case["pass_s"]),
+                *(
+                    f"{case[key]:.1%}" if key in case else ""
+                    for key in ("computing", "while_present", "slow_computing")
+                ),
+            ]
+            for case in share["cases"].values()
+        ]
+        link = f"{figure(share['link']['mbit_per_s'])} Mbit/s and {figure(share['link']['round_trip_ms'])} ms"
+        header = ["case", "seconds a pass", "all trainers", "without the killed one's time away", "the slow one"]
+        yield Table(f"Time in inner steps, over links measured at {link}", header, rows, True)
+
+
 def _crowd_cell(window: dict[str, float]) -> str:
     costs = f"{window['daemon_us']:.0f} + {window['client_us']:.0f} µs"
     return f"{window['pushes_per_s']:,.0f} ({window['slowest_share']:.0%}; {costs})"
 
 
-def _targets(results: Results) -> Table:
+def _targets(title: str, targets: Sequence[Target], results: Results) -> Table:
     rows = [
         [
             target.claim,
@@ -206,8 +249,8 @@ def _targets(results: Results) -> Table:
             figure(value) + target.unit,
             target.verdict(results),
         ]
-        for target in TARGETS
+        for target in targets
         if (value := target.value(results)) is not None
     ]
-    not_run = f" ({len(TARGETS) - len(rows)} more were not run)" if len(rows) < len(TARGETS) else ""
-    return Table(f"Targets{not_run}", ["claim", "target", "measured", "verdict"], rows, True)
+    not_run = f" ({len(targets) - len(rows)} more were not run)" if len(rows) < len(targets) else ""
+    return Table(title + not_run, ["claim", "target", "measured", "verdict"], rows, True)

@@ -190,7 +190,29 @@ def _key_targets() -> Iterator[Target]:
         yield Target(f"follower, trainer {pace}: the steps that it costs", measure, "<", 10, "%")
 
 
-TARGETS = (
+def _diloco_targets() -> Iterator[Target]:
+    for compression, bound in (("int8", 3.8), ("int4", 7), ("sparse", 100)):
+        measure = _ratio("diloco", "bytes", "2", of="float32", to=compression)
+        yield Target(f"{compression}: float32's bytes against a round's, with two trainers", measure, "≥", bound)
+    for compression in ("int8", "int4", "sparse"):
+        measure = partial(_slowest_coding_mb_per_s, compression)
+        yield Target(f"{compression}: the slowest of its encoders and decoders", measure, "≥", 500, " MB/s")
+    measure = _reading("diloco", "share", "cases", "streamed", "computing", scale=100)
+    yield Target("100 Mbit/s, two trainers, int4: time in inner steps", measure, "≥", 95, "%")
+    measure = _reading("diloco", "share", "cases", "uneven", "computing", scale=100)
+    yield Target("100 Mbit/s, eight trainers, one slow and one killed: time in inner steps", measure, "≥", 90, "%")
+    measure = _reading("diloco", "share", "cases", "uneven", "slow_counted")
+    yield Target("the rounds that counted the slow trainer", measure, ">", 0, "")
+    measure = _reading("diloco", "share", "cases", "uneven", "slow_weight", scale=100)
+    yield Target("the slow trainer's part of the recent rounds' weight", measure, ">", 0, "%")
+
+
+def _slowest_coding_mb_per_s(compression: str, results: Results) -> float:
+    return float(min(results["diloco"]["codecs"][compression].values()))
+
+
+DILOCO_TARGETS = tuple(_diloco_targets())
+MAIN_TARGETS = (
     *_journal_targets(),
     *_step_targets(),
     *_daemon_targets(),
@@ -199,3 +221,4 @@ TARGETS = (
     *_training_targets(),
     *_key_targets(),
 )
+TARGETS = (*MAIN_TARGETS, *DILOCO_TARGETS)
