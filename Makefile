@@ -24,6 +24,7 @@ LME4 := build/lme4
 DEV_EXTRAS := xla,examples,test,lint
 PEER_EXTRAS := xla,torch,keras,tensorflow,ray,framework-examples,training-tools,integration,bench
 TORCHREC_NEEDS := iopath pyre-extensions tensordict torchmetrics
+TORCHFT_NEEDS := $(patsubst %,opentelemetry-%==1.39.0,api sdk exporter-otlp-proto-http)
 HARDWARE_EXTRAS := $(ACCELERATOR),torch,test
 
 .PHONY: help demo test test-daemons test-resilience test-long test-integration test-hardware lint stubs references bench clean
@@ -67,7 +68,7 @@ test-long: .venv/installed ## Run the long forms of those: 10,000 seeds, 200 kil
 	$(DEV)/python -m tests.limits overload
 	$(DEV)/python -m tests.limits soak
 
-test-integration: .venv-peers/installed .venv-flower/installed .venv-torchft/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
+test-integration: .venv-peers/installed .venv-flower/installed $(TOOLS)/installed ## Run the tests against TensorFlow, PyTorch and other peers.
 	sh scripts/install_debian.sh
 	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(PEERS)/$(PYTEST) tests/integration $(PYTEST_FLAGS)
 
@@ -127,7 +128,7 @@ endef
 
 # Apart, since torchft's OpenTelemetry needs an older protobuf too.
 .venv-torchft/installed:
-	$(call install,torchft==0.2.0 opentelemetry-exporter-otlp-proto-http==1.39.0 numpy psutil,torch==2.13.0)
+	$(call install,torchft==0.2.0 $(TORCHFT_NEEDS) numpy psutil,torch==2.13.0)
 
 # Only unpacked, so it takes neither root nor R.
 $(LME4)/installed:

@@ -1,6 +1,5 @@
 """How long a round of DiLoCo holds two trainers up, on loopback: momentumd beside torchft."""
 
-import argparse
 import statistics
 import sys
 from collections.abc import Callable, Sequence
@@ -79,16 +78,3 @@ def measure(*, quick: bool) -> dict[str, float]:
             replay.require_equal(system, call_all(trainers, "sample"))
         medians_ms[system] = 1e3 * statistics.median(times_s[WARM_UP_ROUNDS:])
     return medians_ms
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.diloco_hold", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one round of a small model: shows that all works")
-    options = parser.parse_args()
-    sandbox.enter("benchmarks.diloco_hold")
-    for system, median_ms in measure(quick=options.quick).items():
-        print(f"{system:45}{median_ms:8.0f} ms a round")
-
-
-if __name__ == "__main__":
-    main()

@@ -46,3 +46,28 @@ def test_docs_change_only_between_the_markers(tmp_path: Path) -> None:
     assert text.endswith("<!-- /results -->\ntail\n")
     assert "stale" not in text
     assert "| ≤ 2× | 3.00× | MISSED |" in text
+
+
+def test_a_run_of_diloco_alone_keeps_the_other_results(tmp_path: Path) -> None:
+    page = tmp_path / "performance.md"
+    others = "<!-- results -->\nkept\n<!-- /results -->\n"
+    page.write_text(others + "<!-- diloco results -->\nstale\n<!-- /diloco results -->\n")
+    uneven = {"label": "eight", "pass_s": 21, "computing": 0.89, "while_present": 0.92, "slow_computing": 0.95}
+    found = {
+        "hold": {"torchft": 300},
+        "bytes": {"2": {"float32": 8e6, "int8": 2e6}},
+        "codecs": {"int8": {"encode a gradient": 499, "decode a gradient": 2000}},
+        "share": {
+            "link": {"mbit_per_s": 99.8, "round_trip_ms": 50.5},
+            "cases": {"uneven": uneven | {"slow_counted": 0, "slow_weight": 0.07}},
+        },
+    }
+    write_docs({"command": "bench", "machine": {"cpu": "a CPU", "cores": 2, "versions": {}}, "diloco": found}, page)
+    text = page.read_text()
+    assert text.startswith(others)
+    assert "stale" not in text
+    assert "| ≥ 3.8× | 4.00× | met |" in text
+    assert "| ≥ 500 MB/s | 499 MB/s | MISSED |" in text
+    assert "| eight | 21.0 | 89.0% | 92.0% | 95.0% |" in text
+    assert "| ≥ 90% | 89.0% | MISSED |" in text
+    assert "| > 0 | 0.00 | MISSED |" in text
