@@ -9,7 +9,8 @@ from benchmarks.forks import Forked
 from benchmarks.resnet import Shapes
 
 COMPRESSIONS = ("float32", "int8", "int4", "sparse")
-TRAINER_COUNTS = (2, 8)
+TRAINER_COUNTS, QUICK_TRAINER_COUNTS = (2, 8), (2,)
+MODEL_DIVISOR = 4  # It saves minutes. A round's fixed bytes weigh more beside a smaller model, so no ratio gains.
 WARM_UP_ROUNDS, COUNTED_ROUNDS = 1, 2
 
 
@@ -34,9 +35,9 @@ def round_bytes(shapes: Shapes, count: int, compression: str, replay: Replay) ->
 
 
 def measure(*, quick: bool) -> dict[str, dict[str, float]]:
-    shapes = model_shapes(quick)
+    shapes = model_shapes(quick, MODEL_DIVISOR)
     sizes = {}
-    for count in TRAINER_COUNTS:
+    for count in QUICK_TRAINER_COUNTS if quick else TRAINER_COUNTS:
         replay = Replay(shapes, count, WARM_UP_ROUNDS + COUNTED_ROUNDS)
         sizes[str(count)] = {each: round_bytes(shapes, count, each, replay) for each in COMPRESSIONS}
     return sizes

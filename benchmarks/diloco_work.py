@@ -21,8 +21,9 @@ WEIGHT_SCALE, DRIFT_SCALE = 0.1, 0.01
 QUICK_DIVISOR = 16
 
 
-def model_shapes(quick: bool) -> Shapes:
-    divisor = QUICK_DIVISOR if quick else 1
+def model_shapes(quick: bool, divisor: int = 1) -> Shapes:
+    """ResNet-50's tensors, each cut to a part of its rows."""
+    divisor = QUICK_DIVISOR if quick else divisor
     return {name: (shape[0] // divisor, *shape[1:]) for name, shape in resnet50_shapes().items()}
 
 
