@@ -7,8 +7,8 @@ from typing import Any, Self
 from benchmarks.processes import CALL_TIMEOUT_S, ChildFailed, serve
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-# PyTorch imports `_dynamo`, which takes seconds, when a process makes its first optimizer.
-_CONTEXT.set_forkserver_preload(["benchmarks.diloco_trainer", "torch._dynamo"])
+# Otherwise each fork would import the last two itself: for its first optimizer, and for its first encrypted lane.
+_CONTEXT.set_forkserver_preload(["benchmarks.diloco_trainer", "torch._dynamo", "momentumd_common.encrypted_socket"])
 
 
 class Forked:
