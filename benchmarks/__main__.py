@@ -106,13 +106,14 @@ def run_diloco(options: argparse.Namespace, results: Results) -> None:
         announce("diloco: skipped, since torch is not installed")
         return
     # Imported late, since they load PyTorch.
-    from benchmarks import diloco_bytes, diloco_codecs, diloco_hold, diloco_share
+    from benchmarks import diloco_bytes, diloco_codecs, diloco_hold, diloco_share, forks
 
     parts = {"hold": diloco_hold, "codecs": diloco_codecs, "bytes": diloco_bytes, "share": diloco_share}
     for name in options.diloco_parts:
         announce(f"diloco: {name}")
         found = parts[name].measure(quick=options.quick)
         results.setdefault("diloco", {})[name] = found
+    forks.stop_server()
 
 
 def run_adapter(options: argparse.Namespace, results: Results) -> None:

@@ -1,6 +1,6 @@
 """Objects in processes forked from a server that has imported PyTorch, so that one starts in a moment."""
 
-import multiprocessing
+import multiprocessing.forkserver
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,6 +9,11 @@ from benchmarks.processes import CALL_TIMEOUT_S, ChildFailed, serve
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Otherwise each fork would import the last two itself: for its first optimizer, and for its first encrypted lane.
 _CONTEXT.set_forkserver_preload(["benchmarks.diloco_trainer", "torch._dynamo", "momentumd_common.encrypted_socket"])
+
+
+def stop_server() -> None:
+    """Call it once all forks have ended. Otherwise the server lasts as long as this process."""
+    multiprocessing.forkserver._forkserver._stop()  # The standard library has no public way.
 
 
 class Forked:

@@ -4,12 +4,18 @@ import dataclasses
 
 import pytest
 
-from benchmarks import diloco_bytes, diloco_codecs, diloco_share
+from benchmarks import diloco_bytes, diloco_codecs, diloco_share, forks
 from benchmarks.diloco_share import Span, away_s, computing_s
 from benchmarks.diloco_work import Replay, count_of, initial, sample_of
 from benchmarks.workloads import WrongResult
 
 SHAPES = {f"layer{index}": (256, 256) for index in range(4)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fork_server():
+    yield
+    forks.stop_server()
 
 
 @pytest.mark.parametrize(("compression", "bits"), [("float32", 32), ("int4", 4)])
