@@ -24,6 +24,7 @@ LME4 := build/lme4
 DEV_EXTRAS := xla,examples,test,lint
 PEER_EXTRAS := xla,torch,keras,tensorflow,ray,framework-examples,training-tools,integration,bench
 TORCHREC_NEEDS := iopath pyre-extensions tensordict torchmetrics
+TORCHFT_NEEDS := $(patsubst %,opentelemetry-%==1.39.0,api sdk exporter-otlp-proto-http)
 HARDWARE_EXTRAS := $(ACCELERATOR),torch,test
 
 .PHONY: help demo test test-daemons test-resilience test-long test-integration test-hardware lint stubs references bench clean
@@ -98,7 +99,7 @@ references: .venv/installed ## Regenerate the parts of the docs that come from t
 	$(DEV)/python scripts/generate_references.py
 	$(DEV)/python scripts/generate_prometheus_rule.py
 
-bench: .venv-peers/installed .venv-flower/installed ## Measure momentumd beside its peers, and rewrite docs/performance.md.
+bench: .venv-peers/installed .venv-flower/installed .venv-torchft/installed ## Measure momentumd beside its peers, and rewrite docs/performance.md.
 	$(PEERS)/python -m benchmarks $(BENCH_FLAGS)
 
 clean: ## Remove the virtual environments.
@@ -124,6 +125,10 @@ endef
 # Apart, since Flower needs an older protobuf than the other peers have.
 .venv-flower/installed:
 	$(call install,flwr==1.42.0 psutil)
+
+# Apart, since torchft's OpenTelemetry needs an older protobuf too.
+.venv-torchft/installed:
+	$(call install,torchft==0.2.0 $(TORCHFT_NEEDS) numpy psutil,torch==2.13.0)
 
 # Only unpacked, so it takes neither root nor R.
 $(LME4)/installed:
