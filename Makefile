@@ -28,7 +28,7 @@ TORCHFT_NEEDS := $(patsubst %,opentelemetry-%==1.39.0,api sdk exporter-otlp-prot
 HARDWARE_EXTRAS := $(ACCELERATOR),torch,test
 
 .PHONY: help demo test test-daemons test-resilience test-long test-integration test-hardware lint stubs references bench clean
-.PHONY: test-conda test-platforms example-diloco example-fedavgm example-recommender example-stream
+.PHONY: bench-loss test-conda test-platforms example-diloco example-fedavgm example-recommender example-stream
 
 help: ## List the targets.
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 20
@@ -101,6 +101,9 @@ references: .venv/installed ## Regenerate the parts of the docs that come from t
 
 bench: .venv-peers/installed .venv-flower/installed .venv-torchft/installed ## Measure momentumd beside its peers, and rewrite docs/performance.md.
 	$(PEERS)/python -m benchmarks $(BENCH_FLAGS)
+
+bench-loss: .venv-peers/installed ## Train a small transformer with each compression, and rewrite docs/thin-links.md.
+	$(PEERS)/python -m benchmarks.diloco_loss $(BENCH_FLAGS)
 
 clean: ## Remove the virtual environments.
 	rm -rf .venv .venv-*

@@ -58,19 +58,21 @@ def show(results: Results) -> None:
 
 def write_docs(results: Results, page: Path = PAGE) -> None:
     """DiLoCo's results have a block of their own. A block stays as it is if the run has nothing for it."""
-    text = page.read_text()
     for block, tables in (("results", main_tables(results)), ("diloco results", diloco_tables(results))):
         if not tables:
             continue
-        opening, closing = f"<!-- {block} -->", f"<!-- /{block} -->"
-        before, _, rest = text.partition(opening)
-        _, found, after = rest.partition(closing)
-        if not found:
-            raise ValueError(f"{page} needs {opening} and then {closing}")
         pictures = _draw_steps(results, page) if block == "results" else []
         published = [table.markdown() for table in tables if table.is_published]
-        text = before + "\n\n".join([opening, _describe_run(results), *pictures, *published, closing]) + after
-    page.write_text(text)
+        replace_block(page, block, [_describe_run(results), *pictures, *published])
+
+
+def replace_block(page: Path, block: str, paragraphs: list[str]) -> None:
+    opening, closing = f"<!-- {block} -->", f"<!-- /{block} -->"
+    before, _, rest = page.read_text().partition(opening)
+    _, found, after = rest.partition(closing)
+    if not found:
+        raise ValueError(f"{page} needs {opening} and then {closing}")
+    page.write_text(before + "\n\n".join([opening, *paragraphs, closing]) + after)
 
 
 def _describe_run(results: Results) -> str:

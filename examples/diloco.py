@@ -39,16 +39,36 @@ def parse(arguments: Sequence[str] | None = None) -> Namespace:
     parser.add_argument("--text", type=Path, help="your own text file")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model's name or folder")
     parser.add_argument("--trainers", type=common.count, default=2, help="trainer processes")
-    parser.add_argument("--rounds", type=common.count, default=6, help="outer steps")
+    parser.add_argument("--rounds", type=common.count, default=6, help="outer steps for the whole model")
     parser.add_argument("--inner-steps", type=common.count, default=10, help="a trainer's steps in a round")
     parser.add_argument("--batch-size", type=common.count, default=2, help="sequences in a step")
     parser.add_argument("--length", type=common.count, default=64, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, default=5e-5, help="the inner AdamW's learning rate")
+    parser.add_argument("--compression", choices=["int8", "int4", "sparse"], help="of what goes up and comes down")
+    parser.add_argument("--fragments", type=common.count, default=1, help="parts of the model, sent in turn")
+    parser.add_argument("--overlap-steps", type=int, default=0, help="steps taken while a fragment travels")
+    parser.add_argument("--inner-seconds", type=float, help="end a round's steps by the clock, if that comes first")
+    parser.add_argument("--quorum", type=common.count, help="trainers that a round needs; by default all")
+    parser.add_argument("--grace-s", type=float, default=30, help="how long it then waits for the others")
+    parser.add_argument("--max-lateness", type=int, default=0, help="rounds by which a gradient may be late")
+    parser.add_argument("--clip-each", type=float, help="the largest norm of one trainer's change")
     parser.add_argument("--crash", action="store_true", help="kill a trainer and a daemon halfway")
     options = parser.parse_args(arguments)
     if options.length < 2:
         parser.error("--length must be 2 or more")
+    if not 0 <= options.overlap_steps <= options.inner_steps // options.fragments > 0:
+        parser.error("each fragment needs a step, and room for its --overlap-steps, among the --inner-steps")
+    if options.inner_seconds is not None and not 0 < options.inner_seconds < float("inf"):
+        parser.error("--inner-seconds must be above zero")
     return options
+
+
+def rounds_of(options: Namespace) -> md.Rounds:
+    """Where trainers may end after different numbers of rounds, a round waits only for those that are still there."""
+    size = None if options.quorum or options.inner_seconds or options.overlap_steps else options.trainers
+    return md.Rounds(
+        size, options.quorum, options.grace_s, max_lateness=options.max_lateness, clip_each=options.clip_each
+    )
 
 
 def load_text(path: Path | None) -> str:
@@ -79,11 +99,11 @@ def load_model(name: str) -> torch.nn.Module:
 
 
 def batches(options: Namespace, sequences: np.ndarray, trainer: int, round_number: int) -> Iterator[torch.Tensor]:
-    """One trainer's batches for a round. They and its dropout depend on nothing else, so a restart repeats them."""
+    """One trainer's batches from the start of a round. They and its dropout depend on nothing else."""
     own = sequences[trainer :: options.trainers]
     random = np.random.default_rng([trainer, round_number])
     torch.manual_seed(int(random.integers(2**31)))
-    for _ in range(options.inner_steps):
+    while True:
         yield torch.from_numpy(own[random.integers(len(own), size=options.batch_size)])
 
 
@@ -101,17 +121,30 @@ def train(options: Namespace, target: str, trainer: int, sequences: np.ndarray, 
     with md.connect(target, trainer_id=f"trainer-{trainer}", timeout_s=CALL_TIMEOUT_S) as client:
         inner = torch.optim.AdamW(model.parameters(), lr=options.lr)
         optimizer = mdt.DiLoCo(
-            client, GROUP, model, inner, inner_steps=options.inner_steps, rounds=md.Rounds(options.trainers)
+            client,
+            GROUP,
+            model,
+            inner,
+            inner_steps=options.inner_steps,
+            inner_seconds=options.inner_seconds,
+            fragments=options.fragments,
+            overlap_steps=options.overlap_steps,
+            compression=options.compression,
+            rounds=rounds_of(options),
         )
-        while (round_number := optimizer.group.version) < options.rounds:
+        crash_step = 0 if options.inner_seconds else options.inner_steps - 1
+        while (round_number := optimizer.group.version // options.fragments) < options.rounds:
             for step, batch in enumerate(batches(options, sequences, trainer, round_number)):
-                if crashes and (round_number, step) == (options.rounds // 2, options.inner_steps - 1):
+                if crashes and (round_number, step) == (options.rounds // 2, crash_step):
                     os.kill(os.getpid(), signal.SIGKILL)
                 loss = model(batch, labels=batch).loss
-                losses[round_number * options.inner_steps + step] = loss.item()
+                losses[round_number * options.inner_steps + min(step, options.inner_steps - 1)] = loss.item()
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
+                if optimizer.group.version // options.fragments > round_number:
+                    break
+        optimizer.finish()
 
 
 class Supervisor(ExitStack):
@@ -177,27 +210,30 @@ def watch(
     """Follows the run to its end. Gives the held-out loss of each round, but those that pass while it is measured."""
     curve: common.Curve = {0: held_out_loss(model, held_out)}
     common.console.print(f"before training: held-out loss {curve[0]:.4f}")
-    group = None
+    group, has_finished = None, False
     with common.progress_bars() as progress:
         bar = progress.add_task(f"{options.trainers} trainers", total=supervisor.losses().size)
-        while not (supervisor.has_finished() and options.rounds in curve):
+        while not has_finished:
             time.sleep(POLL_S)
             supervisor.restart_the_dead()
             progress.update(bar, completed=np.isfinite(supervisor.losses()).sum())
             # No trainer has made the group yet, or a daemon has just died.
             with suppress(md.NotFound, md.Unavailable, md.DeadlineExceeded):
                 group = group or client.parameters(GROUP)
-                if group.round().version not in curve:
+                is_last, done = supervisor.has_finished(), group.round().version // options.fragments
+                if is_last or (done not in curve and done < options.rounds):
                     values = group.pull()
                     # Not strict, since tied weights are stored once.
                     model.load_state_dict({name: torch.from_numpy(each) for name, each in values.items()}, strict=False)
-                    curve[values.version] = held_out_loss(model, held_out)
-                    common.console.print(f"round {values.version}: held-out loss {curve[values.version]:.4f}")
+                    done = min(values.version // options.fragments, options.rounds)
+                    curve[done], has_finished = held_out_loss(model, held_out), is_last
+                    common.console.print(f"round {done}: held-out loss {curve[done]:.4f}")
     return curve
 
 
 def main() -> None:
     options = parse()
+    rounds_of(options)  # It refuses wrong flags before anything starts.
     try:
         model, tokenizer = load_model(options.model), AutoTokenizer.from_pretrained(options.model)
     except (OSError, ValueError) as error:
@@ -219,7 +255,8 @@ def main() -> None:
     model.config.save_pretrained(export)
     tokenizer.save_pretrained(export)
     common.console.print(f"Load the model with AutoModelForCausalLM.from_pretrained({str(export)!r})")
-    by_round = supervisor.losses().reshape(options.trainers, options.rounds, -1).mean(axis=(0, 2))
+    losses = np.ma.masked_invalid(supervisor.losses())
+    by_round = losses.reshape(options.trainers, options.rounds, -1).mean(axis=2).mean(axis=0)
     common.write_results(
         options.out,
         f"DiLoCo: {options.trainers} trainers, {options.inner_steps} inner steps",

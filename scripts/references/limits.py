@@ -19,6 +19,8 @@ def fixed() -> str:
         "the dim of a table with keys": f"{keys.DIM_MAX:,}",
         "keys in one of its shards": f"{keys.SHARD_ROWS_MAX:,}",
         "trainers in a round": f"{rounds.TRAINERS_MAX:,}",
+        "`max_lateness`": f"{rounds.LATENESS_MAX:,}",
+        "`fragments`": f"{rounds.FRAGMENTS_MAX:,}",
         "tasks in a cluster": f"{cluster.TASKS_MAX:,}",
         "a gRPC message, or a request without its payload": format_size(wire.MESSAGE_BYTES_MAX),
         "tensors in one of the Master's own calls": format_size(frames.UNARY_BYTES_MAX),

@@ -1,6 +1,7 @@
 """DiLoCo in one process, with PyTorch's own optimizers, on the example's batches."""
 
 import copy
+from itertools import islice
 
 import torch
 
@@ -15,7 +16,7 @@ def train_reference(options, sequences):
     for round_number in range(options.rounds):
         for trainer, (replica, inner) in enumerate(zip(replicas, inners, strict=True)):
             replica.load_state_dict(model.state_dict())
-            for batch in diloco.batches(options, sequences, trainer, round_number):
+            for batch in islice(diloco.batches(options, sequences, trainer, round_number), options.inner_steps):
                 inner.zero_grad()
                 replica(batch, labels=batch).loss.backward()
                 inner.step()

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from benchmarks import diloco_bytes, diloco_codecs, diloco_share, forks
+from benchmarks import diloco_bytes, diloco_codecs, diloco_loss, diloco_share, forks
 from benchmarks.diloco_share import Span, away_s, computing_s
 from benchmarks.diloco_work import Replay, count_of, initial, sample_of
 from benchmarks.workloads import WrongResult
@@ -59,3 +59,16 @@ def test_values_that_never_moved_are_noticed():
     for check in (replay.require_equal, replay.require_nearer):
         with pytest.raises(WrongResult):
             check("idle", [sample_of(initial(SHAPES))])
+
+
+def test_the_loss_benchmark_trains_through_its_relays_and_judges_its_targets(tmp_path):
+    text = diloco_loss.Text.load()
+    curves = {
+        name: [diloco_loss.run_once(diloco_loss.MODES[name].options, 0, 10, text)] for name in ("float32", "sparse")
+    }
+    exact, sparse = diloco_loss.table_of(curves).rows
+    assert float(exact[4]) < 0.7 * curves["float32"][0][0][1]
+    assert float(sparse[1]) < float(exact[1]) / 5
+    assert sparse[-1].endswith("MISSED")  # Ten rounds are far too few.
+    diloco_loss.draw(curves, tmp_path / "loss.png")
+    assert (tmp_path / "loss.png").stat().st_size

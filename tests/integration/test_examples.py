@@ -71,6 +71,13 @@ def test_diloco_survives_the_death_of_a_trainer_and_a_daemon(diloco_flags, undis
     assert report["held_out_loss"] == pytest.approx(undisturbed[0]["held_out_loss"], rel=0.02)
 
 
+def test_diloco_takes_the_options_for_thin_links_and_survives_a_crash(diloco_flags, tmp_path):
+    flags = "--compression int4 --fragments 2 --overlap-steps 1 --inner-seconds 60 --max-lateness 1 --clip-each 100"
+    report = run_example("diloco", tmp_path, *diloco_flags, *flags.split(), "--crash")
+    assert report["restarted"] == ["trainer 0", "daemon 1"]
+    assert report["held_out_loss"] < 0.8 * report["curves"]["held out"]["0"]
+
+
 def test_fedavgm_learns_the_digits(tmp_path):
     assert run_example("fedavgm", tmp_path)["accuracy"] > 0.93
 

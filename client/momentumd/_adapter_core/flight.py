@@ -1,5 +1,6 @@
 """One fragment on its way to the cluster and back, while training goes on."""
 
+import copy
 import math
 import time
 import warnings
@@ -42,7 +43,8 @@ class Flight:
         terms: Terms,
     ) -> None:
         self.ended_s = math.inf
-        self._handle = group._handle
+        # A loop may end by the group's version, in every process at the same step. So only this copy's moves meanwhile.
+        self._handle = copy.copy(group._handle)
         self._deadline = group._connection.deadline(None)
         self._future: Future[Outcome] = Future()
         self._handle.cluster.check_usable()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import momentumd as md
-from momentumd._adapter_core.flight import Cargo, Flight
+from momentumd._adapter_core.flight import Cargo, Flight, Outcome
 from momentumd._adapter_core.group_setup import Opened
 from momentumd._adapter_core.island import Island
 from momentumd._objects.arrays import require_finite
@@ -89,6 +89,9 @@ class Link:
         terms.as_values, terms.zero_fill = [self._stored[name].name for name in as_values], True
         terms.share = self._share(cargo.turn.ticket) if self._island.count > 1 else None
         return Flight(self._group, slices(grads), slices(out), lr, terms)
+
+    def note_landed(self, outcome: Outcome) -> None:
+        self._handle.version, self._handle.applied = outcome
 
     def pull(self, names: Names, **options: Any) -> None:
         out, pull = self._arguments("values", names), partial(self._group.pull, **options)

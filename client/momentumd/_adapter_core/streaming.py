@@ -16,7 +16,7 @@ import numpy as np
 import momentumd as md
 from momentumd._adapter_core.diloco import InnerSteps, Position
 from momentumd._adapter_core.fingerprint import digest_of
-from momentumd._adapter_core.flight import Cargo, Flight
+from momentumd._adapter_core.flight import Cargo, Flight, Outcome
 from momentumd._adapter_core.fragments import Fragment, turns_between
 from momentumd._adapter_core.model import WHOLE
 from momentumd._adapter_core.pace import Pace
@@ -198,7 +198,9 @@ class StreamingSteps(InnerSteps):
             replica.is_whole &= isinstance(error, md.InvalidArgument)  # That is refused before anything happens.
             raise
         self._flying, replica.is_whole = None, False
-        self._merge(flying, min(each.version for each in outcomes), outcomes[0].is_applied and bool(cargo.weight))
+        outcome = outcomes[0]._replace(version=min(each.version for each in outcomes))
+        self._merge(flying, outcome.version, outcome.is_applied and bool(cargo.weight))
+        replica.link.note_landed(outcome)
         replica.is_whole = True
         self._slot_ends_s = min(flying.flight.ended_s, time.monotonic()) + self.pace.slot_s
         self._sum_steps()
@@ -332,6 +334,7 @@ class StreamingSteps(InnerSteps):
             self._refresh()
             self._launch(cargo, None, is_resumed=True)
             self._version = cargo.base
+            replica.link.note_landed(Outcome(cargo.base, is_applied=True))  # As it was at the checkpoint.
         self._sum_steps()
         return not moved
 

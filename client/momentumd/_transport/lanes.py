@@ -71,7 +71,7 @@ class Lane:
         try:
             reply = self._open(connection, offer, region, brief)
         except OSError as error:
-            raise LaneUnusable(Fallback.UNREACHABLE, error or "no answer") from None
+            raise LaneUnusable(Fallback.UNREACHABLE, str(error) or "no answer") from None
         if reply.HasField("failure"):
             raise LaneUnusable(Fallback.REFUSED, reply.failure.message)
         return connection

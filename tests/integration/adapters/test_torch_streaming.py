@@ -109,6 +109,8 @@ def test_training_goes_on_while_a_round_is_open(cluster, connect, name):
     train(models[0], first, data(6, 4))
     wait_until(lambda: len(second.group.round().arrived) == 1)
     train(models[1], second, data(7, 4))
+    first._trainer._flying.flight.outcome()
+    assert first.group.version == 0  # Until the step that takes it in.
     take_step(models[0], first, data(4))
     assert (first.group.version, first.group.applied) == (1, True)
 

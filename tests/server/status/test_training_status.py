@@ -11,7 +11,7 @@ from momentumd_protos.v1.rounds_pb2 import UpdateReport
 from momentumd_server.runtime.update_log import UpdateLog
 from tests.support import wait_until
 from tests.support.compressed import SIZE, SUBTRACT, noise
-from tests.support.daemons import cli, scrape
+from tests.support.daemons import cli, metric
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def updates(cluster):
     return group["updates"]
 
 
-def total(cluster, metric):
-    return sum(scrape(cluster.log("ps", task))[f"momentumd_{metric}_total"] for task in (0, 1))
+def total(cluster, name):
+    return sum(metric(cluster.log("ps", task), f"momentumd_{name}_total") for task in (0, 1))
 
 
 def test_rounds_report_their_norms_clipping_lateness_and_bytes(cluster, auto_client):
