@@ -26,7 +26,21 @@ from momentumd_common.errors import (
 )
 from momentumd_common.key_counts import KeyCounts
 from momentumd_common.rounds import Rounds
-from momentumd_common.rules import Adagrad, Adam, AdamW, Average, Ftrl, Momentum, RowWiseAdagrad, Rule
+from momentumd_common.rules import (
+    Adagrad,
+    Adam,
+    AdamW,
+    Average,
+    Custom,
+    FedAdam,
+    Ftrl,
+    Lion,
+    Momentum,
+    RMSprop,
+    RowWiseAdagrad,
+    Rule,
+    Yogi,
+)
 
 __all__ = [
     "TLS",
@@ -37,23 +51,27 @@ __all__ = [
     "Bags",
     "Buffers",
     "Client",
+    "Custom",
     "DataLoss",
     "DeadlineExceeded",
     "Device",
     "Error",
     "FailedPrecondition",
+    "FedAdam",
     "Follower",
     "Ftrl",
     "Group",
     "InvalidArgument",
     "KeyCounts",
     "LateGradientWarning",
+    "Lion",
     "LoadedWeightsWarning",
     "LocalCluster",
     "Momentum",
     "NotFound",
     "PermissionDenied",
     "Prefetch",
+    "RMSprop",
     "ResourceExhausted",
     "Round",
     "Rounds",
@@ -67,6 +85,7 @@ __all__ = [
     "Unavailable",
     "Values",
     "Variable",
+    "Yogi",
     "__version__",
     "connect",
 ]

@@ -10,7 +10,7 @@ from momentumd_common.dtypes import DType
 from momentumd_common.errors import InvalidArgument
 from momentumd_common.keys import DIM_MAX, ROW_OVERHEAD_BYTES, Keys
 from momentumd_common.rounds import Rounds, checked_count
-from momentumd_common.rules import Rule
+from momentumd_common.rules import Custom, Rule
 
 NAME_CHARS_MAX = 1024
 RANK_MAX = 32
@@ -184,6 +184,10 @@ class ObjectSpec:
     @cached_property
     def counts_steps(self) -> bool:
         return any(bucket.rule and bucket.rule.counts_steps for bucket in self.buckets)
+
+    @property
+    def custom_rules(self) -> list[Custom]:
+        return [bucket.rule for bucket in self.buckets if isinstance(bucket.rule, Custom)]
 
     @cached_property
     def clips(self) -> bool:

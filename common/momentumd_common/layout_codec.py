@@ -8,13 +8,16 @@ from momentumd_common.errors import InvalidArgument
 from momentumd_common.keys import Keys
 from momentumd_common.layout import Bucket, Kind, Manifest, ObjectSpec, Shard, TensorSpec
 from momentumd_common.rounds import Rounds
-from momentumd_common.rules import RULES, Momentum, Rule
+from momentumd_common.rule_codec import decode_custom, encode_custom
+from momentumd_common.rules import RULES, Custom, Momentum, Rule
 from momentumd_protos.v1 import manifest_pb2 as pb
 
 
 def encode_rule(rule: Rule | None) -> pb.Rule | None:
     if rule is None:
         return None
+    if isinstance(rule, Custom):
+        return encode_custom(rule)
     values = {each.name: getattr(rule, each.name) for each in fields(rule) if each.name != "clip_norm"}  # type: ignore[arg-type]
     if "form" in values:
         values |= {"keras_form": values.pop("form") == "keras", "slotless": not rule.slots}
@@ -28,8 +31,11 @@ def decode_rule(message: pb.Rule) -> Rule | None:
         if message.ByteSize():
             raise InvalidArgument("the rule has no kind that this release knows; give one, or upgrade it", "BAD_RULE")
         return None
+    if kind == "custom":
+        return decode_custom(message)
     found = getattr(message, kind)
-    values = {each.name: getattr(found, each.name) for each in found.DESCRIPTOR.fields}
+    present = (each.name for each in found.DESCRIPTOR.fields if not each.containing_oneof or found.HasField(each.name))
+    values = {name: getattr(found, name) for name in present}
     if "keras_form" in values:
         values["form"] = "keras" if values.pop("keras_form") else "tensorflow"
     if message.HasField("clip_norm") and values:

@@ -3,20 +3,19 @@
 import copy
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from typing import ClassVar, Literal, cast
 
 from momentumd_common.errors import InvalidArgument
-
-_FLOAT32_MAX = 3.4e38
+from momentumd_common.rule_definitions import FLOAT32_MAX, SUPPLIED, Arguments, Definition, checked_identifier
 
 
 def checked_rate(value: object, what: str) -> float:
     """`value` as a float, if it is a finite number that is not negative."""
     if isinstance(value, (float, numbers.Real)) or getattr(value, "shape", None) == ():
         number = float(value)  # type: ignore[arg-type]
-        if 0 <= number <= _FLOAT32_MAX:
+        if 0 <= number <= FLOAT32_MAX:
             return number
     raise InvalidArgument(
         f"{what} must be a finite number, zero or more, that float32 can hold, not {value!r}", "BAD_RULE"
@@ -24,9 +23,16 @@ def checked_rate(value: object, what: str) -> float:
 
 
 def _checked_power(value: object, what: str) -> float:
-    if isinstance(value, numbers.Real) and -_FLOAT32_MAX <= float(value) <= 0:
+    if isinstance(value, numbers.Real) and -FLOAT32_MAX <= float(value) <= 0:
         return float(value)
     raise InvalidArgument(f"{what} must be a finite number, zero or less, not {value!r}", "BAD_RULE")
+
+
+def _checked_betas(value: object) -> tuple[float, ...]:
+    betas = tuple(checked_rate(each, "a beta") for each in value) if isinstance(value, Iterable) else ()
+    if len(betas) != 2 or max(betas) >= 1:
+        raise InvalidArgument(f"betas must be two numbers from 0 to below 1, not {value!r}", "BAD_RULE")
+    return betas
 
 
 class Rule:
@@ -48,7 +54,9 @@ class Rule:
                 object.__setattr__(self, each.name, bool(value))
             elif each.metadata.get("is_negative"):
                 object.__setattr__(self, each.name, _checked_power(value, each.name))
-            elif each.type is float or (each.name == "clip_norm" and value is not None):
+            elif each.name == "betas":
+                object.__setattr__(self, each.name, _checked_betas(value))
+            elif each.type is float or (each.type == float | None and value is not None):
                 object.__setattr__(self, each.name, checked_rate(value, each.name))
 
     @property
@@ -148,13 +156,6 @@ class Adam(Rule):
     counts_steps = True
     _decouples: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        betas = tuple(checked_rate(each, "a beta") for each in self.betas) if isinstance(self.betas, Iterable) else ()
-        if len(betas) != 2 or max(betas) >= 1:
-            raise InvalidArgument(f"betas must be two numbers from 0 to below 1, not {self.betas!r}", "BAD_RULE")
-        object.__setattr__(self, "betas", betas)
-
     @property
     def kernel(self) -> str:
         return "amsgrad" if self.amsgrad else "adam"
@@ -176,6 +177,95 @@ class AdamW(Adam):
     weight_decay: float = 0.01
 
     _decouples = True
+
+
+@dataclass(frozen=True)
+class FedAdam(Rule):
+    """Reddi et al.'s, with no bias correction:  m = β₁m + (1 − β₁)g;  v = β₂v + (1 − β₂)g²;  w -= lr · m / (√v + tau).
+
+    It is Algorithm 2 of "Adaptive Federated Optimization", whose Δ is −g. `v` starts at `initial_accumulator_value`,
+    or at tau² if that is None.
+    """
+
+    lr: float = 0.01
+    betas: tuple[float, float] = (0.9, 0.99)
+    tau: float = 0.001
+    initial_accumulator_value: float | None = None
+    clip_norm: float | None = None
+
+    @property
+    def kernel(self) -> str:
+        return "fed_adam"
+
+    @property
+    def slots(self) -> int:
+        return 2
+
+    def numbers(self, lr: float, step: int) -> tuple[float, ...]:
+        first, second = self.betas
+        initial = self.tau**2 if self.initial_accumulator_value is None else self.initial_accumulator_value
+        return lr, 1 - first, 1 - second, initial, self.tau
+
+
+@dataclass(frozen=True)
+class Yogi(FedAdam):
+    """FedYogi, from the same algorithm as FedAdam. It differs only in  v -= (1 − β₂) · g² · sign(v − g²)."""
+
+    @property
+    def kernel(self) -> str:
+        return "yogi"
+
+
+@dataclass(frozen=True)
+class RMSprop(Rule):
+    """PyTorch's:  v = αv + (1 − α)g²;  w -= lr · g / (√v + eps).
+
+    Weight decay is added to `g`. `centered` takes the square of a like mean of `g` from `v`. With `momentum`,
+    b = μb + g / (√v + eps);  w -= lr·b.  Each of those two takes one more slot.
+    """
+
+    lr: float = 0.01
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    momentum: float = 0.0
+    centered: bool = False
+    clip_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.alpha > 1:
+            raise InvalidArgument(f"alpha must be from 0 to 1, not {self.alpha!r}", "BAD_RULE")
+
+    @property
+    def kernel(self) -> str:
+        kernel = "centered_rmsprop" if self.centered else "rmsprop"
+        return f"{kernel}_with_momentum" if self.momentum else kernel
+
+    @property
+    def slots(self) -> int:
+        return 1 + self.centered + (self.momentum != 0)
+
+    def numbers(self, lr: float, step: int) -> tuple[float, ...]:
+        return lr, self.alpha, 1 - self.alpha, self.eps, self.weight_decay, self.momentum
+
+
+@dataclass(frozen=True)
+class Lion(Rule):
+    """Optax's and Keras's:  w -= lr · (sign(β₁m + (1 − β₁)g) + weight_decay·w);  m = β₂m + (1 − β₂)g."""
+
+    lr: float = 0.0001
+    betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+
+    @property
+    def kernel(self) -> str:
+        return "lion"
+
+    def numbers(self, lr: float, step: int) -> tuple[float, ...]:
+        first, second = self.betas
+        return lr, first, 1 - first, second, 1 - second, self.weight_decay
 
 
 @dataclass(frozen=True)
@@ -264,6 +354,55 @@ class Average(Rule):
         return ()
 
 
+@dataclass(frozen=True)
+class Custom(Rule):
+    """The operator's function of that name, from a module that `momentumd serve --rules` names.
+
+    `arguments` are numbers for its keyword-only parameters. One that is left out has the function's default.
+    """
+
+    name: str
+    lr: float
+    arguments: Mapping[str, float] = field(default=Arguments())
+    clip_norm: float | None = None
+
+    # What the cluster says of the function. These are not fields: they take no part in equality, and `replace`,
+    # which may change the name, drops them.
+    definition: ClassVar[Definition | None] = None
+    _values: ClassVar[tuple[float, ...]] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked_identifier(self.name, "a rule's name")
+        object.__setattr__(self, "arguments", Arguments(self.arguments))
+        if supplied := self.arguments.keys() & SUPPLIED:
+            raise InvalidArgument(f"the daemon supplies {min(supplied)}; leave it out of `arguments`", "BAD_RULE")
+
+    def defined_by(self, definition: Definition) -> "Custom":
+        """Returns an equal rule that has a kernel and slots. Its arguments must be those that the function takes."""
+        rule = copy.copy(self)
+        vars(rule).update(
+            definition=definition, counts_steps=definition.counts_steps, _values=definition.values_of(self.arguments)
+        )
+        return rule
+
+    def _defined(self) -> Definition:
+        if self.definition is None:
+            raise InvalidArgument(f"only a cluster knows the slots of the rule {self.name!r}", "BAD_RULE")
+        return self.definition
+
+    @property
+    def kernel(self) -> str:
+        return self._defined().kernel
+
+    @property
+    def slots(self) -> int:
+        return self._defined().slots
+
+    def numbers(self, lr: float, step: int) -> tuple[float, ...]:
+        return lr, step, *self._values
+
+
 # By their fields' names in the Rule message.
 RULES: dict[str, type[Rule]] = {
     "momentum": Momentum,
@@ -273,6 +412,11 @@ RULES: dict[str, type[Rule]] = {
     "average": Average,
     "row_wise_adagrad": RowWiseAdagrad,
     "ftrl": Ftrl,
+    "fed_adam": FedAdam,
+    "yogi": Yogi,
+    "rmsprop": RMSprop,
+    "lion": Lion,
+    "custom": Custom,
 }
 
 

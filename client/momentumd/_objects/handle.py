@@ -8,6 +8,7 @@ from typing import Protocol, TypeAlias, TypeVar
 
 from momentumd._calls.cluster import RemoteCluster
 from momentumd._calls.threads import outcome_of
+from momentumd._objects.custom_rules import with_definitions
 from momentumd_common.deadline import Deadline
 from momentumd_common.errors import (
     NO_VERDICT,
@@ -186,7 +187,7 @@ def open_object(
     """Finds `name`, or creates it from `spec` if that is given. Of several creators, one uploads."""
     request = OpenRequest(name=checked_name(name), device=device, id=os.urandom(12).hex())
     if spec:
-        request.spec.CopyFrom(encode_spec(spec))
+        request.spec.CopyFrom(encode_spec(with_definitions(cluster, spec, deadline)))
     state = settled_state(cluster, request, deadline)
     manifest = _manifest_in(state)
     if manifest.spec.kind is not kind:

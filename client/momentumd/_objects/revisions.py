@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal, TypeVar
 
+from momentumd._objects.custom_rules import with_definitions
 from momentumd._objects.handle import Handle
 from momentumd_common.deadline import Deadline
 from momentumd_common.errors import FailedPrecondition, InvalidArgument
@@ -38,7 +39,7 @@ def configure(
     handle.cluster.updates.finish([handle.manifest.id], deadline)
     while True:
         handle.refresh(deadline)
-        spec = _with_rules(handle, by_pattern)
+        spec = with_definitions(handle.cluster, _with_rules(handle, by_pattern), deadline)
         spec = replace(
             spec, rounds=_changed(spec.rounds, rounds), max_staleness=_changed(spec.max_staleness, max_staleness)
         )

@@ -15,14 +15,20 @@ ParamGroup = dict[str, Any]
 _ARGUMENTS = frozenset(
     {
         *("alpha", "amsgrad", "betas", "centered", "clip_norm", "dampening", "decoupled_weight_decay", "eps"),
-        *("initial_accumulator_value", "lr_decay", "maximize", "momentum", "nesterov", "rho", "weight_decay"),
+        *("initial_accumulator_value", "lr_decay", "maximize", "momentum", "nesterov", "rho", "tau", "weight_decay"),
     }
 )
 _SCALE = "configured_scale"  # Of a scheduler's rates, which know nothing of `configure`.
 
 
+def _fields(rule: Any) -> dict[str, Any]:
+    if isinstance(rule, md.Custom):  # A parameter group's "name" is its own, and a checkpoint takes only plain values.
+        return {"lr": rule.lr, "clip_norm": rule.clip_norm}
+    return dataclasses.asdict(rule)
+
+
 def _arguments(rule: Any) -> dict[str, Any]:
-    return {"lr": rule.lr} | dataclasses.asdict(rule)
+    return {"lr": rule.lr} | _fields(rule)
 
 
 def _refuse_unknown(group: Mapping[str, Any], rule: Rule, reason: str) -> None:
@@ -39,7 +45,7 @@ def take_rule(group: ParamGroup, default: Rule | None) -> Rule | None:
     if not dataclasses.is_dataclass(rule) or isinstance(rule, type) or not isinstance(rule, Rule):
         raise md.InvalidArgument(f"a rule must be one such as momentumd.Adam(lr=0.001), not {rule!r:.60}", "BAD_RULE")
     _refuse_unknown(group, rule, "BAD_RULE")
-    taken: Rule = dataclasses.replace(rule, **{key: group[key] for key in dataclasses.asdict(rule) if key in group})
+    taken: Rule = dataclasses.replace(rule, **{key: group[key] for key in _fields(rule) if key in group})
     group.update(_arguments(taken))
     return taken
 

@@ -79,12 +79,92 @@ class Ftrl(_message.Message):
     weight_decay: float
     def __init__(self, lr: _Optional[float] = ..., learning_rate_power: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ..., l1_regularization_strength: _Optional[float] = ..., l2_regularization_strength: _Optional[float] = ..., l2_shrinkage_regularization_strength: _Optional[float] = ..., beta: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
 
+class FedAdam(_message.Message):
+    __slots__ = ("lr", "betas", "tau", "initial_accumulator_value")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETAS_FIELD_NUMBER: _ClassVar[int]
+    TAU_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    betas: _containers.RepeatedScalarFieldContainer[float]
+    tau: float
+    initial_accumulator_value: float
+    def __init__(self, lr: _Optional[float] = ..., betas: _Optional[_Iterable[float]] = ..., tau: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ...) -> None: ...
+
+class RMSprop(_message.Message):
+    __slots__ = ("lr", "alpha", "eps", "weight_decay", "momentum", "centered")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    CENTERED_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    alpha: float
+    eps: float
+    weight_decay: float
+    momentum: float
+    centered: bool
+    def __init__(self, lr: _Optional[float] = ..., alpha: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., momentum: _Optional[float] = ..., centered: bool = ...) -> None: ...
+
+class Lion(_message.Message):
+    __slots__ = ("lr", "betas", "weight_decay")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETAS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    betas: _containers.RepeatedScalarFieldContainer[float]
+    weight_decay: float
+    def __init__(self, lr: _Optional[float] = ..., betas: _Optional[_Iterable[float]] = ..., weight_decay: _Optional[float] = ...) -> None: ...
+
+class RuleDefinition(_message.Message):
+    __slots__ = ("name", "digest", "slots", "counts_steps", "parameters", "defaults")
+    class DefaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_STEPS_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: str
+    slots: int
+    counts_steps: bool
+    parameters: _containers.RepeatedScalarFieldContainer[str]
+    defaults: _containers.ScalarMap[str, float]
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., slots: _Optional[int] = ..., counts_steps: bool = ..., parameters: _Optional[_Iterable[str]] = ..., defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class Custom(_message.Message):
+    __slots__ = ("name", "lr", "arguments", "definition")
+    class ArgumentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    DEFINITION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    lr: float
+    arguments: _containers.ScalarMap[str, float]
+    definition: RuleDefinition
+    def __init__(self, name: _Optional[str] = ..., lr: _Optional[float] = ..., arguments: _Optional[_Mapping[str, float]] = ..., definition: _Optional[_Union[RuleDefinition, _Mapping]] = ...) -> None: ...
+
 class Average(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Rule(_message.Message):
-    __slots__ = ("momentum", "adagrad", "adam", "adamw", "average", "row_wise_adagrad", "ftrl", "clip_norm")
+    __slots__ = ("momentum", "adagrad", "adam", "adamw", "average", "row_wise_adagrad", "ftrl", "fed_adam", "yogi", "rmsprop", "lion", "custom", "clip_norm")
     MOMENTUM_FIELD_NUMBER: _ClassVar[int]
     ADAGRAD_FIELD_NUMBER: _ClassVar[int]
     ADAM_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +172,11 @@ class Rule(_message.Message):
     AVERAGE_FIELD_NUMBER: _ClassVar[int]
     ROW_WISE_ADAGRAD_FIELD_NUMBER: _ClassVar[int]
     FTRL_FIELD_NUMBER: _ClassVar[int]
+    FED_ADAM_FIELD_NUMBER: _ClassVar[int]
+    YOGI_FIELD_NUMBER: _ClassVar[int]
+    RMSPROP_FIELD_NUMBER: _ClassVar[int]
+    LION_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
     momentum: Momentum
     adagrad: Adagrad
@@ -100,8 +185,13 @@ class Rule(_message.Message):
     average: Average
     row_wise_adagrad: RowWiseAdagrad
     ftrl: Ftrl
+    fed_adam: FedAdam
+    yogi: FedAdam
+    rmsprop: RMSprop
+    lion: Lion
+    custom: Custom
     clip_norm: float
-    def __init__(self, momentum: _Optional[_Union[Momentum, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[Adam, _Mapping]] = ..., average: _Optional[_Union[Average, _Mapping]] = ..., row_wise_adagrad: _Optional[_Union[RowWiseAdagrad, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ..., clip_norm: _Optional[float] = ...) -> None: ...
+    def __init__(self, momentum: _Optional[_Union[Momentum, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[Adam, _Mapping]] = ..., average: _Optional[_Union[Average, _Mapping]] = ..., row_wise_adagrad: _Optional[_Union[RowWiseAdagrad, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ..., fed_adam: _Optional[_Union[FedAdam, _Mapping]] = ..., yogi: _Optional[_Union[FedAdam, _Mapping]] = ..., rmsprop: _Optional[_Union[RMSprop, _Mapping]] = ..., lion: _Optional[_Union[Lion, _Mapping]] = ..., custom: _Optional[_Union[Custom, _Mapping]] = ..., clip_norm: _Optional[float] = ...) -> None: ...
 
 class Rounds(_message.Message):
     __slots__ = ("size", "quorum", "grace_s", "timeout_s")

@@ -53,6 +53,14 @@ class ListDevicesResponse(_message.Message):
     devices: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Device]
     def __init__(self, devices: _Optional[_Iterable[_Union[_worker_pb2.Device, _Mapping]]] = ...) -> None: ...
 
+class RuleDefinitions(_message.Message):
+    __slots__ = ("task", "rules")
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    task: str
+    rules: _containers.RepeatedCompositeFieldContainer[_manifest_pb2.RuleDefinition]
+    def __init__(self, task: _Optional[str] = ..., rules: _Optional[_Iterable[_Union[_manifest_pb2.RuleDefinition, _Mapping]]] = ...) -> None: ...
+
 class TaskReport(_message.Message):
     __slots__ = ("member", "status", "failure")
     MEMBER_FIELD_NUMBER: _ClassVar[int]

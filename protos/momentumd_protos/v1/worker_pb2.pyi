@@ -57,7 +57,7 @@ class Device(_message.Message):
     def __init__(self, name: _Optional[str] = ..., short_name: _Optional[str] = ..., type: _Optional[str] = ..., index: _Optional[int] = ..., emulated: bool = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., state: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
 
 class TaskInfo(_message.Message):
-    __slots__ = ("task", "address", "incarnation", "protocol_version", "release", "devices", "cluster", "metrics_port")
+    __slots__ = ("task", "address", "incarnation", "protocol_version", "release", "devices", "cluster", "metrics_port", "rules")
     TASK_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,7 @@ class TaskInfo(_message.Message):
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
     task: str
     address: str
     incarnation: str
@@ -74,7 +75,16 @@ class TaskInfo(_message.Message):
     devices: _containers.RepeatedCompositeFieldContainer[Device]
     cluster: _config_pb2.ClusterDef
     metrics_port: int
-    def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., protocol_version: _Optional[int] = ..., release: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cluster: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ..., metrics_port: _Optional[int] = ...) -> None: ...
+    rules: _containers.RepeatedCompositeFieldContainer[_manifest_pb2.RuleDefinition]
+    def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., protocol_version: _Optional[int] = ..., release: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cluster: _Optional[_Union[_config_pb2.ClusterDef, _Mapping]] = ..., metrics_port: _Optional[int] = ..., rules: _Optional[_Iterable[_Union[_manifest_pb2.RuleDefinition, _Mapping]]] = ...) -> None: ...
+
+class PrepareRulesRequest(_message.Message):
+    __slots__ = ("manifest", "shards")
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    manifest: _manifest_pb2.Manifest
+    shards: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, manifest: _Optional[_Union[_manifest_pb2.Manifest, _Mapping]] = ..., shards: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AttendRequest(_message.Message):
     __slots__ = ("hold",)

@@ -74,7 +74,10 @@ def _announce(line: str) -> None:
 @with_serve_flags
 def check(settings: Settings, as_json: Json = False) -> None:
     """Validate the configuration and print what `serve` would do. Binds nothing."""
+    from momentumd_server.tracing.modules import load_rules
+
     config = settings.config
+    digests = {name: each.digest for name, each in sorted(load_rules(settings.rule_modules).items())}
     platforms = select(config.devices, settings.emulation, settings.accelerators).platforms
     report = {
         "job": config.task.job,
@@ -95,6 +98,7 @@ def check(settings: Settings, as_json: Json = False) -> None:
         "checkpoint_root": settings.checkpoint_root and str(settings.checkpoint_root),
         "durability": settings.durability.mode if settings.durability else None,
         "state_dir": str(settings.durability.folder) if settings.durability else None,
+        "rules": digests,
         "limits": dataclasses.asdict(settings.limits),
         "ignored": list(config.ignored),
     }
@@ -108,6 +112,8 @@ def check(settings: Settings, as_json: Json = False) -> None:
     print(settings.describe_state())
     if settings.backups:
         print(settings.backups)
+    for name, digest in digests.items():
+        print(f"rule: {name} ({digest})")
     for task, address in config.cluster.tasks.items():
         print(f"  {task}  {address}  {'daemon' if task.job in config.daemon_jobs else 'trainer'}")
     if config.ignored:

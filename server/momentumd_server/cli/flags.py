@@ -68,6 +68,10 @@ class ServeFlags:
     exit_when_idle: Annotated[
         float | None, _seconds("--exit-when-idle", "Stop this long after the last client has gone.", "Task")
     ] = None
+    rules: Annotated[
+        list[str] | None,
+        option("--rules", "A module or .py file whose functions are rules. Repeatable.", "Task", metavar="MODULE"),
+    ] = None
     log_format: Annotated[LogFormat, option("--log-format", "Of the lines on standard error.", "Task")] = LogFormat.TEXT
 
     listen: Annotated[
@@ -218,6 +222,7 @@ class ServeFlags:
             serves_tensorflow=not (self.no_tensorflow or tls or self.token_file),
             accelerators=self.accelerators or Use.AUTO,
             backups=self._backups(config),
+            rule_modules=tuple(self.rules or ()),
         )
         return settings if self.slurm is None else self._apart_from_other_ranks(settings)
 

@@ -15,7 +15,7 @@ from momentumd_server.config.security import Role, Security, digest_of
 READER_METHODS = frozenset(
     {"Hello", "GetTaskStatus", "OfferLanes", "ReportFallback", "ListNames", "ListBackupParts", "ReadBackupPart"}
     | {"GetCluster", "ListDevices", "GetStatus", "ListObjects", "Probe", "ListBackups", "ReadBackup"}
-    | {"ReadVariable", "Gather", "Attend", "Freeze"}
+    | {"ReadVariable", "Gather", "Attend", "Freeze", "ListRules"}
     | {"Execute", "ExecuteStream", "Forward", "ForwardStream", "Open", "Step"}  # These check what is asked of them.
 )
 

@@ -30,6 +30,7 @@ class Settings:
     serves_tensorflow: bool = False
     accelerators: Use = Use.AUTO
     backups: BackupPlan | None = None
+    rule_modules: tuple[str, ...] = ()  # Names, or paths of .py files.
 
     def describe_state(self) -> str:
         durability = self.durability

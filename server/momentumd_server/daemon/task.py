@@ -46,6 +46,7 @@ from momentumd_server.status.sources import Sources
 from momentumd_server.status.systemd import Systemd
 from momentumd_server.tensorflow.gateway import TensorFlowGateway
 from momentumd_server.tensorflow.owner import TensorFlowOwner
+from momentumd_server.tracing.modules import load_rules
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,7 @@ class Daemon:
         self._settings = settings
         self._cleanup = cleanup
         self._task = str(settings.config.task)
+        self._rules = load_rules(settings.rule_modules)
         self._counters = Counters()
         self._health = Health(settings.limits.stall_s, systemd)
         self._monitor = Monitor(self._task, self._health, settings.security)
@@ -107,6 +109,8 @@ class Daemon:
             log.info("there was no earlier state to recover")
         if self._settings.backups:
             log.info("%s", self._settings.backups)
+        if self._rules:
+            log.info("rules: %s", ", ".join(f"{name} ({each.digest})" for name, each in sorted(self._rules.items())))
         log.info("devices: %s", ", ".join(map(str, self._runtime.store.inventory.devices)))
         log.info("serving on %s", self.config.listen, extra={"event": "serving"})
         return True
@@ -161,7 +165,9 @@ class Daemon:
         released_tpus = directory.released_tpus() if directory else ()
         await inventory.start_accelerators(settings.emulation, released_tpus, settings.accelerators)
         tensorflow = TensorFlowOwner(is_kept=not (durability and durability.is_default))
-        self._runtime = runtime = Runtime(self._task, inventory, settings.limits, self._counters, tensorflow.owner_of)
+        self._runtime = runtime = Runtime(
+            self._task, inventory, settings.limits, self._counters, tensorflow.owner_of, self._rules
+        )
         self._cleanup.callback(setattr, runtime.accelerators, "closing", True)
         if durability and directory:
             with inventory.recovering():

@@ -13,7 +13,7 @@ Value: TypeAlias = Any  # A number under Numba, and an array under XLA.
 Values: TypeAlias = tuple[Value, ...]
 
 
-# These five are written for arrays. `kernels.py` gives each its meaning for one number.
+# These are written for arrays. `kernels.py` gives each its meaning for one number.
 
 
 def where(condition: Value, chosen: Value, otherwise: Value) -> Value:
@@ -30,6 +30,20 @@ def maximum(first: Value, second: Value) -> Value:
 
 def minimum(first: Value, second: Value) -> Value:
     return first.__array_namespace__().minimum(first, second)
+
+
+def sign(value: Value) -> Value:
+    return value.__array_namespace__().sign(value)
+
+
+def constant(number: float, like: Value) -> Value:
+    """A number in the precision of `like`. Under Numba a bare one would make all that follows float64."""
+    return like.__array_namespace__().asarray(number, dtype=like.dtype)
+
+
+def spread(value: Value, like: Value) -> Value:
+    """Makes a plane of what may be one number."""
+    return like.__array_namespace__().broadcast_to(value, like.shape)
 
 
 def flushed(slot: Value, like: Value) -> Value:
@@ -105,6 +119,79 @@ def amsgrad(planes: Values, grad: Value, k: Values) -> Values:
     return adam_values(w, m, largest, k), flushed(m, w), flushed(v, w), largest
 
 
+def fed_planes(w: Value, m: Value, v: Value, g: Value, k: Values) -> Values:
+    """`v` is the new slot, which lacks the initial value. Their sum is negative only if that has been lowered since."""
+    lr, mix, initial, tau = k[1], k[2], k[4], k[5]
+    m = m + mix * (g - m)
+    root = sqrt(maximum(v + initial, constant(0, w)))
+    return w - lr * (m / (root + tau)), flushed(m, w), flushed(v, w)
+
+
+def fed_adam(planes: Values, grad: Value, k: Values) -> Values:
+    w, m, v = planes
+    g, mix_squares, initial = k[0] * grad, k[3], k[4]
+    return fed_planes(w, m, v + mix_squares * (g * g - (v + initial)), g, k)
+
+
+def yogi(planes: Values, grad: Value, k: Values) -> Values:
+    w, m, v = planes
+    g, mix_squares, initial = k[0] * grad, k[3], k[4]
+    return fed_planes(w, m, v - mix_squares * (g * g) * sign(v + initial - g * g), g, k)
+
+
+def rmsprop_squares(w: Value, v: Value, grad: Value, k: Values) -> Values:
+    """Returns the gradient, and the new mean of its squares."""
+    scale, alpha, mix, decay = k[0], k[2], k[3], k[5]
+    g = decayed(scale * grad, w, decay)
+    return g, alpha * v + mix * g * g
+
+
+def rmsprop_centered(g: Value, v: Value, mean: Value, k: Values) -> Values:
+    """Returns the direction, and the new mean. Rounding can take the variance below zero, where PyTorch gives NaN."""
+    mix, eps = k[3], k[4]
+    mean = mean + mix * (g - mean)
+    return g / (sqrt(maximum(v - mean * mean, constant(0, v))) + eps), mean
+
+
+def rmsprop(planes: Values, grad: Value, k: Values) -> Values:
+    w, v = planes
+    lr, eps = k[1], k[4]
+    g, v = rmsprop_squares(w, v, grad, k)
+    return w - lr * (g / (sqrt(v) + eps)), flushed(v, w)
+
+
+def rmsprop_with_momentum(planes: Values, grad: Value, k: Values) -> Values:
+    w, v, b = planes
+    lr, eps, mu = k[1], k[4], k[6]
+    g, v = rmsprop_squares(w, v, grad, k)
+    b = mu * b + g / (sqrt(v) + eps)
+    return w - lr * b, flushed(v, w), flushed(b, w)
+
+
+def centered_rmsprop(planes: Values, grad: Value, k: Values) -> Values:
+    w, v, mean = planes
+    g, v = rmsprop_squares(w, v, grad, k)
+    direction, mean = rmsprop_centered(g, v, mean, k)
+    return w - k[1] * direction, flushed(v, w), flushed(mean, w)
+
+
+def centered_rmsprop_with_momentum(planes: Values, grad: Value, k: Values) -> Values:
+    w, v, mean, b = planes
+    lr, mu = k[1], k[6]
+    g, v = rmsprop_squares(w, v, grad, k)
+    direction, mean = rmsprop_centered(g, v, mean, k)
+    b = mu * b + direction
+    return w - lr * b, flushed(v, w), flushed(mean, w), flushed(b, w)
+
+
+def lion(planes: Values, grad: Value, k: Values) -> Values:
+    w, m = planes
+    scale, lr, first, first_mix, second, second_mix, decay = k
+    g = scale * grad
+    direction = decayed(sign(first * m + first_mix * g), w, decay)
+    return w - lr * direction, flushed(second * m + second_mix * g, w)
+
+
 def ftrl_from(planes: Values, g: Value, before: Value, after: Value, k: Values) -> Values:
     """`before` and `after` are the powers of the sum of squares, without and with `g`."""
     old, total, linear = planes
@@ -145,9 +232,16 @@ FORMULAS = {
     "adagrad": Formula(adagrad, slots=1, numbers=4),
     "adam": Formula(adam, slots=2, numbers=8),
     "amsgrad": Formula(amsgrad, slots=3, numbers=8),
+    "fed_adam": Formula(fed_adam, slots=2, numbers=5),
+    "yogi": Formula(yogi, slots=2, numbers=5),
+    "rmsprop": Formula(rmsprop, slots=1, numbers=6),
+    "rmsprop_with_momentum": Formula(rmsprop_with_momentum, slots=2, numbers=6),
+    "centered_rmsprop": Formula(centered_rmsprop, slots=2, numbers=6),
+    "centered_rmsprop_with_momentum": Formula(centered_rmsprop_with_momentum, slots=3, numbers=6),
+    "lion": Formula(lion, slots=1, numbers=6),
     "ftrl": Formula(ftrl, slots=2, numbers=7),
     "ftrl_of_any_power": Formula(ftrl_of_any_power, slots=2, numbers=7),
     "average": Formula(average, slots=0, numbers=0),
 }
 # What formulas share. Numba has to be told of each.
-HELPERS = (decayed, adam_moments, adam_values, ftrl_from)
+HELPERS = (decayed, adam_moments, adam_values, fed_planes, rmsprop_squares, rmsprop_centered, ftrl_from)

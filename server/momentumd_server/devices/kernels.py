@@ -19,7 +19,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from momentumd_common.dtypes import Array
-from momentumd_server.devices import formulas
+from momentumd_server.devices import formulas, traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 u32: Any = np.uint32
@@ -35,7 +35,7 @@ ROWS_AHEAD = 32  # Rows are asked for this early, since a random row is in no ca
 
 
 # Part of each kernel's name in Numba's cache, which notices only changes to the file that the kernel itself is in.
-_SOURCES = [Path(__file__).with_name(f"{name}.py") for name in ("formulas", "kernels", "keyed_rows")]
+_SOURCES = [Path(__file__).with_name(f"{name}.py") for name in ("formulas", "kernels", "keyed_rows", "traced")]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 
@@ -196,6 +196,9 @@ _compile_as(formulas.where, _where)
 _compile_as(formulas.sqrt, lambda value: np.sqrt(value))
 _compile_as(formulas.maximum, lambda first, second: max(first, second))
 _compile_as(formulas.minimum, lambda first, second: min(first, second))
+_compile_as(formulas.sign, lambda value: np.sign(value))
+_compile_as(formulas.constant, lambda number, like: type(like)(number))
+_compile_as(formulas.spread, lambda value, like: value)
 _compile_as(formulas.flushed, _flushed)
 for _helper in formulas.HELPERS:
     _compile_as(_helper, _helper)
@@ -311,7 +314,7 @@ def for_rule(update: Callable[..., None], rule: str) -> Callable[..., None]:
 
     It is a copy with globals of its own, since Numba never finds a closure over a function in its cache.
     """
-    its_loop = _row_wise_adagrad if rule == "row_wise_adagrad" else _loop_over(formulas.FORMULAS[rule])
+    its_loop = _row_wise_adagrad if rule == "row_wise_adagrad" else _loop_over(traced.formula_for(rule, np))
     twin = FunctionType(update.__code__, update.__globals__ | {"apply_rule": its_loop})
     twin.__qualname__ = f"{update.__name__}_{rule}"  # Names its files in the cache.
     return kernel(twin)

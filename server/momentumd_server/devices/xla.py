@@ -20,8 +20,10 @@ from momentumd_common import dtypes
 from momentumd_common.dtypes import BYTE, Array, DType
 from momentumd_common.errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
 from momentumd_common.regions import Region, aligned
+from momentumd_common.rules import Rule
 from momentumd_server.devices.hardware import Platform
 from momentumd_server.devices.pieces import batches, split
+from momentumd_server.devices.traced import TRACES
 from momentumd_server.devices.work import Block, Progress, RawMomentum, Read, Update, Work, Write
 
 WINDOW_BYTES = 128 << 20  # The most that is staged on a device for one call, whatever the size of a request.
@@ -89,7 +91,14 @@ class XlaBackend:
             raise FailedPrecondition(
                 f"the {self.device_type} did not start: {greeting['error']}", "DEVICE_START_FAILED"
             )
+        if TRACES:
+            await self._in_thread(self._call, {"op": "define", "traces": TRACES})
         return list(greeting["devices"])
+
+    async def try_rule(self, unit: int, rule: Rule, dtype: DType) -> str:
+        """Compiles a rule, and returns what went wrong, or nothing. No block is touched, so a failure loses none."""
+        call = {"op": "try", "unit": unit, "dtype": dtypes.NUMBER[dtype], "rule": rule.kernel, "planes": 1 + rule.slots}
+        return str(await self._in_thread(self._call, call | {"numbers": 1 + len(rule.numbers(rule.lr, 1))}))
 
     def kill(self) -> None:
         if self._process:

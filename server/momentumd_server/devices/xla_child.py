@@ -24,8 +24,11 @@ from momentumd_common.dtypes import Array
 from momentumd_common.regions import map_sealed
 from momentumd_server.devices import gpu_driver
 from momentumd_server.devices import xla_programs as programs
+from momentumd_server.devices.traced import TRACES, Trace
 from momentumd_server.devices.xla_pieces import Layout, Part, real_dtype
 from momentumd_server.devices.xla_room import Room
+
+_TRIAL_SIZE = 128
 
 
 @dataclass
@@ -86,6 +89,10 @@ class Executor:
                     self._renew_slots(self._blocks[call["block"]], call["planes"])
                 elif call["op"] == "free":
                     self._blocks.pop(call["block"], None)
+                elif call["op"] == "define":
+                    TRACES.update({kernel: Trace(*each) for kernel, each in call["traces"].items()})
+                elif call["op"] == "try":
+                    self._try_rule(call)
                 else:
                     self._perform(call, window)
         except Exception as error:
@@ -101,6 +108,12 @@ class Executor:
 
         planes = room.finish(allocate) if call["recovering"] else room.beside_reserve(allocate)
         self._blocks[call["block"]] = DeviceBlock(room, layout, planes)
+
+    def _try_rule(self, call: dict[str, Any]) -> None:
+        dtype = real_dtype(dtypes.from_number(call["dtype"]))
+        there = jax.sharding.SingleDeviceSharding(self._rooms[call["unit"]].device)
+        plane, k = (jax.ShapeDtypeStruct((size,), dtype, sharding=there) for size in (_TRIAL_SIZE, call["numbers"]))
+        programs.step_whole.lower((plane,) * call["planes"], plane, k, programs.apply_rule, call["rule"]).compile()
 
     def _renew_slots(self, block: DeviceBlock, planes: int) -> None:
         with block.lock:

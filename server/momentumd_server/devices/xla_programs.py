@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from momentumd_server.devices.formulas import FORMULAS
+from momentumd_server.devices.traced import formula_for
 from momentumd_server.devices.xla_pieces import Part, Window
 
 Planes: TypeAlias = tuple[jax.Array, ...]
@@ -62,7 +62,7 @@ def step_part(planes: Planes, part: Part, grad: jax.Array, k: jax.Array, step: S
 
 def apply_rule(rule: str, planes: Planes, grad: jax.Array, k: jax.Array) -> Planes:
     """`k` is the gradient's scale, then `Rule.numbers`."""
-    return FORMULAS[rule].function(planes, grad, tuple(k))
+    return formula_for(rule, jnp).function(planes, grad, tuple(k))
 
 
 def raw_momentum(nesterov: bool, planes: Planes, grad: jax.Array, k: jax.Array) -> Planes:

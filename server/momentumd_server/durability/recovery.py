@@ -38,13 +38,15 @@ async def recover(directory: StateDirectory, runtime: Runtime, names: StoredName
             raise damaged(segment_path(directory.journal, expected), "it is missing")
     if mark and mark.segment > numbers[-1]:
         raise damaged(segment_path(directory.journal, numbers[-1] + 1), "it is missing")
-    try:
-        _load_accounts(snapshot, runtime, names)
-        for saved in snapshot.objects:
-            await _load_object(directory.snapshots, saved, runtime)
-    except Error as error:
-        raise _unusable(directory.manifest, error) from None
-    records, found = await _replay_journal(directory.journal, numbers, mark, runtime, names)
+    with runtime.store.rules.recovering():
+        try:
+            _load_accounts(snapshot, runtime, names)
+            for saved in snapshot.objects:
+                await _load_object(directory.snapshots, saved, runtime)
+        except Error as error:
+            raise _unusable(directory.manifest, error) from None
+        records, found = await _replay_journal(directory.journal, numbers, mark, runtime, names)
+    runtime.store.rules.require_rules_of(runtime.store.objects.values(), directory.root)
     runtime.store.clear_caches()  # Of the steps that were prepared for the replay.
     rest = [segment_path(directory.journal, number) for number in numbers if number >= found.segment]
     if torn_bytes := sum(path.stat().st_size for path in rest) - found.end:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from momentumd_common import frames, wire
@@ -47,6 +48,7 @@ class Master:
             "ListDevices": self._list_devices,
             "GetStatus": self._get_status,
             "ListObjects": self._list_objects,
+            "ListRules": self._list_rules,
             "Open": self._open,
             "Settle": self._settle,
             "Delete": self._delete,
@@ -132,6 +134,22 @@ class Master:
                 return _as_candidates(matching, devices)
         raise NotFound(f"no device matches {spec}; `momentumd devices` lists those there are", "UNKNOWN_DEVICE")
 
+    # The operator's rules
+
+    async def _list_rules(self, request: pb.ClusterRequest, deadline: Deadline) -> pb.RuleDefinitions:
+        view = await self._sessions.view(request.session, deadline)
+        info = await self._peers.call(view.registrar, "Hello", _HELLO, deadline)
+        return pb.RuleDefinitions(task=str(view.registrar.name), rules=info.rules)
+
+    async def _prepare_rules(self, view: View, manifest: Manifest, deadline: Deadline) -> None:
+        """Before the claim: then a refusal leaves no record on any task, and a restore in place has removed nothing."""
+        if manifest.spec.custom_rules:
+            asked = partial(worker_pb2.PrepareRulesRequest, manifest=encode_manifest(manifest))
+            await results_of(
+                self._peers.call(view.peer(task), "PrepareRules", asked(shards=shards), deadline)
+                for task, shards in manifest.shards_by_task.items()
+            )
+
     # Names
 
     async def _open(self, request: pb.OpenRequest, deadline: Deadline) -> NameState:
@@ -145,6 +163,7 @@ class Master:
         if state.state in (NameState.ABSENT, NameState.BUSY) and request.HasField("spec"):
             access.require_writer("create an object")
             manifest = await self._proposal(view, where, request, deadline)
+            await self._prepare_rules(view, manifest, deadline)
             claim.MergeFrom(ClaimNameRequest(manifest=encode_manifest(manifest), restore=request.restore))
             state = await self._peers.call(view.registrar, "ClaimName", claim, deadline)
             if state.state == NameState.CLAIMED and self._config.log_placement:

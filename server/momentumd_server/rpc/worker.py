@@ -6,7 +6,8 @@ from collections.abc import Callable
 from momentumd_common import __version__, frames, wire
 from momentumd_common.deadline import Deadline
 from momentumd_common.errors import InvalidArgument
-from momentumd_common.layout_codec import encode_manifest
+from momentumd_common.layout_codec import decode_manifest, encode_manifest
+from momentumd_common.rule_codec import encode_definition
 from momentumd_protos.v1 import worker_pb2 as pb
 from momentumd_server.cluster import access
 from momentumd_server.cluster.handlers import Handler
@@ -40,6 +41,7 @@ class Worker:
         return {
             "Hello": self._hello,
             "GetTaskStatus": self._status,
+            "PrepareRules": self._prepare_rules,
             "Execute": self._execute,
             "ExecuteStream": self._execute_stream,
             "OfferLanes": self._offer_lanes,
@@ -83,6 +85,7 @@ class Worker:
             protocol_version=wire.PROTOCOL_VERSION,
             release=__version__,
             metrics_port=self._metrics_port,
+            rules=[encode_definition(each) for _, each in sorted(self._runtime.store.rules.definitions.items())],
             devices=[
                 pb.Device(
                     name=device.name,
@@ -123,6 +126,11 @@ class Worker:
             open_lanes=counters.open_lanes,
             fallbacks={f"{lane}: {reason}": count for (lane, reason), count in counters.fallbacks.items()},
         )
+
+    async def _prepare_rules(self, request: pb.PrepareRulesRequest, _: Deadline) -> pb.Done:
+        store, manifest = self._runtime.store, decode_manifest(request.manifest)
+        await store.rules.prepare(manifest, store.devices_for(manifest, request.shards))
+        return pb.Done()
 
     async def _offer_lanes(self, request: pb.OfferLanesRequest, _: Deadline) -> pb.LaneOffer:
         return self._new_offer(request)

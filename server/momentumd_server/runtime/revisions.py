@@ -10,6 +10,9 @@ from momentumd_server.runtime.store import Store, StoredObject, StoredShard, req
 async def configure(store: Store, revised: Manifest, op: Op) -> None:
     """Slots are zeroed if that is asked for, or if the new rule would misread them."""
     stored = store.find(revised.id)
+    if revised.revision > stored.manifest.revision and stored.manifest.is_layout_of(revised):
+        # Before the lock, so that steps go on while a kernel is compiled.
+        await store.rules.prepare(revised, {index: shard.device for index, shard in stored.shards.items()})
     async with stored.lock:
         stored.check_usable()
         if revised.revision > stored.manifest.revision:
@@ -44,7 +47,7 @@ async def _configure(store: Store, stored: StoredObject, revised: Manifest, op: 
             for shard in [each for each in growth if revised.shards[each.index].bucket == index]:
                 if resets:
                     await _renew_slots(store, shard, revised)
-                shard.rule = after.rule
+                shard.rule = store.rules.runnable(after.rule)
                 shard.charged_bytes += growth[shard]
                 charged.remove(shard)
         stored.changed.wake()

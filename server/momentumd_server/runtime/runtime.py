@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from momentumd_common.errors import DataLoss, DeadlineExceeded, Error, InvalidAr
 from momentumd_common.frames import Bytes, Cursor
 from momentumd_common.layout import checked_name
 from momentumd_common.layout_codec import decode_manifest
+from momentumd_common.rule_definitions import Definition
 from momentumd_protos.v1.request_pb2 import Op, Reply, Request, RetryHorizon
 from momentumd_protos.v1.rounds_pb2 import RoundOp, RoundReply, RoundState
 from momentumd_server.concurrency import Signal, uninterrupted
@@ -49,11 +51,17 @@ class RoundService(Protocol):
 
 class Runtime:
     def __init__(
-        self, task: str, inventory: Inventory, limits: Limits, counters: Counters, owner_of: OwnerOf | None = None
+        self,
+        task: str,
+        inventory: Inventory,
+        limits: Limits,
+        counters: Counters,
+        owner_of: OwnerOf | None = None,
+        rules: Mapping[str, Definition] | None = None,
     ) -> None:
         self.task = task
         self.limits = limits
-        self.store = Store(task, inventory, limits.names, owner_of)
+        self.store = Store(task, inventory, limits.names, owner_of, rules or {})
         self.accelerators = Accelerators(self.store)
         self.memory = RequestMemory(task, limits, inventory.host_ledger)
         self.partition = Partition(self.store, limits.clients, counters)
@@ -139,6 +147,7 @@ class Runtime:
             await self.partition.apply(request, step, time_s)
             if step.tables:
                 step.tables.settle()
+        self.store.rules.note_replayed(step)
         self._prepared.give_back(step)
 
     # Steps
@@ -264,13 +273,13 @@ class Runtime:
 
     async def _commit_object_change(self, op: Op) -> Reply:
         if op.kind == Op.CREATE:
-            await self._require_accelerators(op)
+            await self._prepare_devices(op)
         await self._change_object(op)
         if self.store.disk:
             await self.store.disk.sync()  # They are rare, and the registrar goes on to rely on them.
         return Reply(versions=[op.version], stamps=[0])
 
-    async def _require_accelerators(self, creation: Op) -> None:
+    async def _prepare_devices(self, creation: Op) -> None:
         manifest = decode_manifest(creation.manifest)
         devices = self.store.devices_for(manifest, [span.shard for span in creation.writes])
         accelerators = [each.accelerator for each in devices.values() if each.accelerator]
@@ -278,6 +287,7 @@ class Runtime:
             await self.accelerators.restart_if_crashed(accelerators)
         for accelerator in accelerators:
             require_ready(accelerator, self.task, manifest)
+        await self.store.rules.prepare(manifest, devices)
 
     async def _change_object(self, op: Op) -> None:
         """Each change is journaled by the store, once it has the memory for it."""

@@ -1,7 +1,7 @@
 """The objects that have shards on this task."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 from weakref import WeakSet
@@ -17,6 +17,7 @@ from momentumd_common.errors import (
     reworded,
 )
 from momentumd_common.layout import Kind, Manifest, Shard
+from momentumd_common.rule_definitions import Definition
 from momentumd_common.rules import Rule
 from momentumd_protos.v1.request_pb2 import Op
 from momentumd_server.concurrency import Allowance, Signal
@@ -30,6 +31,7 @@ from momentumd_server.runtime.closed_rounds import ClosedRounds
 from momentumd_server.runtime.disk import Disk
 from momentumd_server.runtime.frozen import FrozenValues
 from momentumd_server.runtime.keyed_table import KeyedTable
+from momentumd_server.runtime.rule_book import RuleBook
 from momentumd_server.runtime.update_counts import UpdateCounts
 
 if TYPE_CHECKING:
@@ -148,8 +150,11 @@ def require_ready(accelerator: Accelerator, task: str, what: object) -> None:
 
 
 class Store:
-    def __init__(self, task: str, inventory: Inventory, names_max: int, owner_of: OwnerOf | None) -> None:
+    def __init__(
+        self, task: str, inventory: Inventory, names_max: int, owner_of: OwnerOf | None, rules: Mapping[str, Definition]
+    ) -> None:
         self.task = task
+        self.rules = RuleBook(task, rules, inventory.host)
         self.inventory = inventory
         self.disk: Disk | None = None  # Set once recovery is over, if there is a state directory.
         self.caches: WeakSet[Cache] = WeakSet()
@@ -274,8 +279,8 @@ class Store:
             except Error:
                 account.refund(size_bytes)
                 raise
-            rows = _rows_of(manifest, shard.size)
-            stored.shards[index] = StoredShard(index, device, block, bucket.rule, rows, bucket.dtype, size_bytes)
+            rows, rule = _rows_of(manifest, shard.size), self.rules.runnable(bucket.rule)
+            stored.shards[index] = StoredShard(index, device, block, rule, rows, bucket.dtype, size_bytes)
 
     async def _new_block(self, manifest: Manifest, shard: Shard, accelerator: Accelerator | None, unit: int) -> Block:
         spec, extent, host = manifest.spec, manifest.extent(shard), self.inventory.host
