@@ -6,7 +6,7 @@ from momentumd_protos.v1 import manifest_pb2 as pb
 
 
 def encode_definition(definition: Definition) -> pb.RuleDefinition:
-    return pb.RuleDefinition(**vars(definition) | {"defaults": dict(definition.defaults)})
+    return pb.RuleDefinition(**vars(definition))
 
 
 def decode_definition(message: pb.RuleDefinition) -> Definition:

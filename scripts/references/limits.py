@@ -1,12 +1,13 @@
 """The bounds that no flag changes."""
 
-from momentumd_common import cluster, frames, keys, layout, rounds, wire
+from momentumd_common import cluster, frames, keys, layout, rounds, rule_definitions, wire
 from momentumd_common.sizes import format_size
 from momentumd_server.config import files
 from momentumd_server.status import http_server
 from momentumd_server.tensorflow import gateway, host, rendezvous
 from momentumd_server.tensorflow.graphs import expansion
 from momentumd_server.tensorflow.services import eager_context, master, worker
+from momentumd_server.tracing import symbols
 
 from .markdown import table
 
@@ -18,6 +19,8 @@ def fixed() -> str:
         "tensors in a group": f"{layout.TENSORS_MAX:,}",
         "the dim of a table with keys": f"{keys.DIM_MAX:,}",
         "keys in one of its shards": f"{keys.SHARD_ROWS_MAX:,}",
+        "a rule of your own": f"{rule_definitions.SLOTS_MAX} slots, {rule_definitions.ARGUMENTS_MAX} arguments and "
+        f"{symbols.OPERATIONS_MAX:,} operations",
         "trainers in a round": f"{rounds.TRAINERS_MAX:,}",
         "tasks in a cluster": f"{cluster.TASKS_MAX:,}",
         "a gRPC message, or a request without its payload": format_size(wire.MESSAGE_BYTES_MAX),

@@ -12,6 +12,8 @@ from momentumd_server.devices import xla
 from momentumd_server.devices import xla_programs as programs
 from momentumd_server.devices.formulas import FORMULAS
 from momentumd_server.devices.xla_pieces import Layout, real_dtype
+from momentumd_server.tracing.modules import load_rules
+from tests.support import own_rules
 from tests.support.arrays import BFLOAT16, TRAINABLE
 
 # The limits of compute capability 9.0, and the card's own figures.
@@ -39,7 +41,15 @@ RULES = [
     md.Momentum(0.1, momentum=0, form="keras"),
     md.Ftrl(0.1),
     md.Ftrl(0.1, learning_rate_power=-0.3),
+    md.FedAdam(0.1),
+    md.Yogi(0.1, tau=0.5),
+    md.RMSprop(0.1, weight_decay=0.03),
+    md.RMSprop(0.1, momentum=0.9),
+    md.RMSprop(0.1, centered=True),
+    md.RMSprop(0.1, momentum=0.9, centered=True),
+    md.Lion(0.1, weight_decay=0.03),
 ]
+OWN = [md.Custom("signum", 0.1), md.Custom("corrected", 0.1, {"eps": 0.01}), md.Custom("everything", 0.1)]
 # What an object stores, and what its gradients come in. Complex numbers reach a rule as pairs of real ones.
 DTYPES = [("float32", "float32"), ("float64", "float64"), ("float32", "float16"), ("float32", BFLOAT16)]
 PLANE_BYTES = 20 << 30  # A 60 GiB table with Adam, whose elements 32 bits cannot count.
@@ -110,6 +120,13 @@ def test_every_kernel_has_a_rule_here():
 def test_a_rule_updates_in_place_and_within_the_reserve(rule, stored, given):
     k = array((1 + len(rule.numbers(0.1, 1)),), stored)
     check_step(programs.apply_rule, rule.kernel, 1 + rule.slots, stored, given, k)
+
+
+@pytest.mark.parametrize("rule", OWN, ids=lambda rule: rule.name)
+def test_a_traced_rule_does_so_too(rule):
+    rule = rule.defined_by(load_rules([own_rules.__file__])[rule.name])
+    k = array((1 + len(rule.numbers(0.1, 1)),), "float32")
+    check_step(programs.apply_rule, rule.kernel, 1 + rule.slots, "float32", "float32", k)
 
 
 @pytest.mark.parametrize("dtype", TRAINABLE, ids=str)

@@ -15,6 +15,10 @@ RULES = [
     md.Adam(0.01),
     md.Adam(0.01, (0.8, 0.9), eps=1e-3, weight_decay=0.1, amsgrad=True, clip_norm=3),
     md.AdamW(0.01, weight_decay=0.1),
+    md.RMSprop(0.01),
+    md.RMSprop(0.01, alpha=0.9, eps=1e-3, weight_decay=0.1, momentum=0.5),
+    md.RMSprop(0.01, centered=True),
+    md.RMSprop(0.01, momentum=0.5, centered=True, clip_norm=3),
 ]
 SHAPES = {"matrix": (7, 5), "sometimes": (3,), "scalar": (), "empty": (0, 2), "last": (40,)}
 pytestmark = pytest.mark.parametrize("device", ["/cpu:0", "/gpu:0"])

@@ -22,7 +22,7 @@ from tests.support.lanes import RawLane, dense_update, span
 FOR_READERS = {
     *("Hello", "GetTaskStatus", "OfferLanes", "ReportFallback", "ListNames", "ListBackupParts", "ReadBackupPart"),
     *("GetCluster", "ListDevices", "GetStatus", "ListObjects", "Probe", "ListBackups", "ReadBackup"),
-    *("ReadVariable", "Gather", "Attend", "Freeze"),
+    *("ReadVariable", "Gather", "Attend", "Freeze", "ListRules"),
 }
 FOR_READERS_WHO_ONLY_READ = {"Execute", "ExecuteStream", "Forward", "ForwardStream", "Open", "Step"}
 FOR_WRITERS = {
@@ -30,7 +30,7 @@ FOR_WRITERS = {
     *("CreateTable", "PushRows", "Delete", "Settle", "ClaimName", "SettleName", "DeleteName"),
     *("ShutdownTPUSystem", "InitializeTPUSystem", "ShutdownTPU", "InitializeTPU", "Stop", "StopTask"),
     *("Save", "DeleteBackup", "SaveCluster", "DeleteBackupParts", "UploadBackupPart", "CallRoll"),
-    *("FreezeObject", "Cut", "MoveRound", "CopyNames", "RecallNames"),
+    *("FreezeObject", "Cut", "MoveRound", "CopyNames", "RecallNames", "PrepareRules"),
 }
 READING_KINDS, READING_ROUND_ACTIONS = {"READ"}, {"LOOK"}
 

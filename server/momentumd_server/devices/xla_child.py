@@ -112,7 +112,8 @@ class Executor:
     def _try_rule(self, call: dict[str, Any]) -> None:
         dtype = real_dtype(dtypes.from_number(call["dtype"]))
         there = jax.sharding.SingleDeviceSharding(self._rooms[call["unit"]].device)
-        plane, k = (jax.ShapeDtypeStruct((size,), dtype, sharding=there) for size in (_TRIAL_SIZE, call["numbers"]))
+        shapes = (_TRIAL_SIZE,), (call["numbers"],)
+        plane, k = (jax.ShapeDtypeStruct(each, dtype, sharding=there) for each in shapes)  # type: ignore[no-untyped-call]
         programs.step_whole.lower((plane,) * call["planes"], plane, k, programs.apply_rule, call["rule"]).compile()
 
     def _renew_slots(self, block: DeviceBlock, planes: int) -> None:

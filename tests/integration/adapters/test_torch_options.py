@@ -21,6 +21,7 @@ from tests.integration.adapters.torch_support import (
     train,
 )
 from tests.support import refused, together
+from tests.support.rule_models import OWN_RULES
 
 
 def sgd(lr):
@@ -175,3 +176,17 @@ def test_a_scheduler_can_take_diloco_itself(auto_client, name):
     scheduler.step()
     assert moves(model, optimizer) == [0.5, 0.5]
     assert (optimizer.steps_since_sync, optimizer.group.rounds) == (2, None)
+
+
+def test_a_custom_rule_takes_a_schedule_and_leaves_a_groups_name_alone(connect, tmp_path):
+    model, rule = weights(), md.Custom("signum", 0.5, {"beta": 0.5})
+    with md.LocalCluster(args=OWN_RULES) as cluster:
+        params = [{"params": [model["body"]], "name": "body"}, {"params": [model["head"]], "lr": 0.25}]
+        optimizer = mdt.Optimizer(connect(cluster.target), "model", model, rule, param_groups=params)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        assert moves(model, optimizer) == [0.5, 0.25]
+        schedule.step()
+        torch.save(optimizer.state_dict(), tmp_path / "saved")
+        optimizer.load_state_dict(torch.load(tmp_path / "saved", weights_only=True))
+        assert moves(model, optimizer) == [0.25, 0.125]
+        assert optimizer.param_groups[0]["name"] == "body"

@@ -25,6 +25,13 @@ CHECKSUMS = {
     md.Momentum(0.1, momentum=0, form="keras", weight_decay=0.03): 0x4E3D258B,
     md.Ftrl(0.1, l1_regularization_strength=0.1, l2_shrinkage_regularization_strength=0.1, beta=0.1): 0x5A39C1E0,
     md.Ftrl(0.1, learning_rate_power=-1): 0xA8168C8E,
+    md.FedAdam(0.1): 0x93AF8ECE,
+    md.Yogi(0.1, tau=0.5): 0x4BF3E427,
+    md.RMSprop(0.1, weight_decay=0.03): 0xE4B336CB,
+    md.RMSprop(0.1, momentum=0.9): 0xBB730819,
+    md.RMSprop(0.1, centered=True): 0x50ACBD10,
+    md.RMSprop(0.1, momentum=0.9, centered=True): 0x0D46ED40,
+    md.Lion(0.1, weight_decay=0.03): 0x833A5358,
 }
 SIZE = 1001
 
@@ -49,7 +56,7 @@ def test_each_formula_reads_as_many_slots_and_numbers_as_its_rule_has():
     assert {name: (formula.slots, formula.numbers) for name, formula in FORMULAS.items()} == of_rules
 
 
-@pytest.mark.parametrize("name", ["momentum", "amsgrad"])
+@pytest.mark.parametrize("name", ["momentum", "amsgrad", "yogi", "lion", "centered_rmsprop_with_momentum"])
 def test_the_loop_over_a_formula_is_vectorised(name):
     cached = kernels.for_rule(kernels.update_dense, name)
     update = kernels.numba.njit(**kernels._OPTIONS)(cached.py_func)  # Code from the cache cannot be inspected.
