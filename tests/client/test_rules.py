@@ -32,7 +32,7 @@ both_back_ends = pytest.mark.parametrize("device", ["/device:CPU:*", "/device:GP
 
 @pytest.fixture(scope="module")
 def ruled_cluster():
-    with md.LocalCluster({"ps": 2}, emulate={"gpu": 1}, args=OWN_RULES) as cluster:
+    with md.LocalCluster({"ps": 2}, emulate={"gpu": 1, "tpu": 1}, args=OWN_RULES) as cluster:
         yield cluster
 
 
@@ -109,6 +109,20 @@ def test_new_arguments_keep_the_slots_and_another_function_resets_them(client, n
         for grad in grads(3):
             model.step(grad)
             model.assert_matches(group.step({"w": grad})["w"])
+
+
+@both_back_ends
+def test_a_custom_rule_takes_a_complex_number_as_two_real_ones(client, name, device):
+    group = client.parameters(name, {"w": np.zeros(1, np.complex64)}, rule=md.Custom("signum", 0.5), device=device)
+    assert group.step({"w": np.complex64([3 - 4j])})["w"].item() == -0.5 + 0.5j
+
+
+def test_a_new_xla_process_knows_the_custom_rules(client, name):
+    group = client.parameters(name, {"w": ones(1)}, rule=md.Custom("signum", 0.25), device="/device:TPU:*")
+    group.step({"w": ones(1)})
+    assert client.shutdown_tpu_system()
+    client.initialize_tpu_system()
+    assert group.step({"w": -0.5 * ones(1)})["w"].item() == 0.5  # The slot outweighs this gradient.
 
 
 def test_a_step_brings_its_own_rate_to_a_custom_rule(client, name):

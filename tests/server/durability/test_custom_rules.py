@@ -216,7 +216,7 @@ def test_a_backup_is_read_without_its_rule_and_restored_only_with_it(own_task, d
 
     plain = connect(daemons.standalone().address)
     live = plain.parameters("model", {"w": ones(3)})
-    with pytest.raises(md.FailedPrecondition, match="nothing was restored.*no rule 'corrected'"):
+    with pytest.raises(md.FailedPrecondition, match=r"nothing was restored.*no rule 'corrected'"):
         plain.restore(source=copy, in_place=True)
     assert live.pull()["w"].tolist() == [1, 1, 1]
 
