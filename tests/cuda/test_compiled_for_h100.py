@@ -103,7 +103,10 @@ def check_step(step, choice, plane_count, stored, given, k):
         size = xla.WINDOW_BYTES // np.dtype(given).itemsize
         planes = (array(Layout.of("GPU", np.dtype(stored), size, 64).shape, stored),) * plane_count
         assert_in_place(memory_of(programs.step_whole, planes, array((size,), given), k, step, choice), planes)
+    check_pieces(step, choice, plane_count, stored, given, k)
 
+
+def check_pieces(step, choice, plane_count, stored, given, k):
     for width, by_rows in ((1, False), (1, True), (64, True)):
         plane, part, size = largest_piece(stored, width, by_rows)
         inputs = (part, array((size,), given), k)
@@ -123,10 +126,12 @@ def test_a_rule_updates_in_place_and_within_the_reserve(rule, stored, given):
 
 
 @pytest.mark.parametrize("rule", OWN, ids=lambda rule: rule.name)
-def test_a_traced_rule_does_so_too(rule):
+def test_a_traced_rule_goes_in_pieces_if_it_cannot_update_in_place(rule):
     rule = rule.defined_by(load_rules([own_rules.__file__])[rule.name])
     k = array((1 + len(rule.numbers(0.1, 1)),), "float32")
-    check_step(programs.apply_rule, rule.kernel, 1 + rule.slots, "float32", "float32", k)
+    plane = array((xla.WINDOW_BYTES // 4,), "float32")
+    assert programs.steps_in_place(rule.kernel, (plane,) * (1 + rule.slots), plane, k) == (rule.name != "everything")
+    check_pieces(programs.apply_rule, rule.kernel, 1 + rule.slots, "float32", "float32", k)
 
 
 @pytest.mark.parametrize("dtype", TRAINABLE, ids=str)

@@ -111,10 +111,9 @@ class Executor:
 
     def _try_rule(self, call: dict[str, Any]) -> None:
         dtype = real_dtype(dtypes.from_number(call["dtype"]))
-        there = jax.sharding.SingleDeviceSharding(self._rooms[call["unit"]].device)
-        shapes = (_TRIAL_SIZE,), (call["numbers"],)
-        plane, k = (jax.ShapeDtypeStruct(each, dtype, sharding=there) for each in shapes)  # type: ignore[no-untyped-call]
-        programs.step_whole.lower((plane,) * call["planes"], plane, k, programs.apply_rule, call["rule"]).compile()
+        room = self._rooms[call["unit"]]
+        plane, k = (_described(room, (size,), dtype) for size in (_TRIAL_SIZE, call["numbers"]))
+        programs.steps_in_place(call["rule"], (plane,) * call["planes"], plane, k)
 
     def _renew_slots(self, block: DeviceBlock, planes: int) -> None:
         with block.lock:
@@ -162,6 +161,21 @@ def _write(block: DeviceBlock, plane: int, start: int, ids: Array | None, data: 
     block.planes = tuple(planes)
 
 
+def _described(room: Room, shape: tuple[int, ...], dtype: Any) -> Any:
+    there = jax.sharding.SingleDeviceSharding(room.device)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=there)  # type: ignore[no-untyped-call]
+
+
+def _can_step_whole(block: DeviceBlock, planes: programs.Planes, grad: Array, k: Array, choice: Any) -> bool:
+    # With complex numbers, an element depends on its neighbour, and XLA would keep copies.
+    if grad.size != block.layout.size or k.dtype.kind == "c":
+        return False
+    if choice not in TRACES:
+        return True
+    plane, *inputs = (_described(block.room, each.shape, each.dtype) for each in (planes[0], grad, k))
+    return programs.steps_in_place(choice, (plane,) * len(planes), *inputs)
+
+
 def _step(
     block: DeviceBlock,
     planes: programs.Planes,
@@ -179,8 +193,7 @@ def _step(
         changed = finish(programs.step_part, planes, part, *inputs, step, choice)
         return tuple(finish(programs.write, plane, part, data) for plane, data in zip(planes, changed, strict=True))
 
-    # With complex numbers, an element depends on its neighbour, and XLA would keep copies.
-    if ids is None and grad.size == block.layout.size and k.dtype.kind != "c":
+    if ids is None and _can_step_whole(block, planes, grad, k, choice):
         return cast(programs.Planes, finish(programs.step_whole, planes, *block.put((grad, k)), step, choice))
     for piece in block.layout.pieces(start, grad.size, ids):
         planes = step_piece(planes, *block.put((piece.part, piece.padded(grad), k)))

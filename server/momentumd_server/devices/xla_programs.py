@@ -18,6 +18,8 @@ from momentumd_server.devices.xla_pieces import Part, Window
 Planes: TypeAlias = tuple[jax.Array, ...]
 Step: TypeAlias = Callable[[Any, Planes, jax.Array, jax.Array], Planes]  # A compiled-in choice, planes, grad, numbers.
 
+_SCALARS_BYTES = 4096
+
 
 def _as_lines_of(plane: jax.Array, data: jax.Array) -> jax.Array:
     return data.astype(plane.dtype).reshape(-1, *plane.shape[1:])
@@ -63,6 +65,16 @@ def step_part(planes: Planes, part: Part, grad: jax.Array, k: jax.Array, step: S
 def apply_rule(rule: str, planes: Planes, grad: jax.Array, k: jax.Array) -> Planes:
     """`k` is the gradient's scale, then `Rule.numbers`."""
     return formula_for(rule, jnp).function(planes, grad, tuple(k))
+
+
+@functools.lru_cache(maxsize=4096)
+def steps_in_place(rule: str, planes: tuple[Any, ...], grad: Any, k: Any) -> bool:
+    """Whether `step_whole` needs no memory for arrays of these `ShapeDtypeStruct`s.
+
+    Built-in formulas are written so. For a traced one XLA may keep copies, as when one slot takes another's old value.
+    """
+    memory = step_whole.lower(planes, grad, k, apply_rule, rule).compile().memory_analysis()
+    return memory is not None and bool(memory.temp_size_in_bytes <= _SCALARS_BYTES)
 
 
 def raw_momentum(nesterov: bool, planes: Planes, grad: jax.Array, k: jax.Array) -> Planes:
