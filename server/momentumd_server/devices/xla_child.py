@@ -24,8 +24,11 @@ from momentumd_common.dtypes import Array
 from momentumd_common.regions import map_sealed
 from momentumd_server.devices import gpu_driver
 from momentumd_server.devices import xla_programs as programs
+from momentumd_server.devices.traced import TRACES, Trace
 from momentumd_server.devices.xla_pieces import Layout, Part, real_dtype
 from momentumd_server.devices.xla_room import Room
+
+_TRIAL_SIZE = 128
 
 
 @dataclass
@@ -86,6 +89,10 @@ class Executor:
                     self._renew_slots(self._blocks[call["block"]], call["planes"])
                 elif call["op"] == "free":
                     self._blocks.pop(call["block"], None)
+                elif call["op"] == "define":
+                    TRACES.update({kernel: Trace(*each) for kernel, each in call["traces"].items()})
+                elif call["op"] == "try":
+                    self._try_rule(call)
                 else:
                     self._perform(call, window)
         except Exception as error:
@@ -101,6 +108,12 @@ class Executor:
 
         planes = room.finish(allocate) if call["recovering"] else room.beside_reserve(allocate)
         self._blocks[call["block"]] = DeviceBlock(room, layout, planes)
+
+    def _try_rule(self, call: dict[str, Any]) -> None:
+        dtype = real_dtype(dtypes.from_number(call["dtype"]))
+        room = self._rooms[call["unit"]]
+        plane, k = (_described(room, (size,), dtype) for size in (_TRIAL_SIZE, call["numbers"]))
+        programs.steps_in_place(call["rule"], (plane,) * call["planes"], plane, k)
 
     def _renew_slots(self, block: DeviceBlock, planes: int) -> None:
         with block.lock:
@@ -148,6 +161,21 @@ def _write(block: DeviceBlock, plane: int, start: int, ids: Array | None, data: 
     block.planes = tuple(planes)
 
 
+def _described(room: Room, shape: tuple[int, ...], dtype: Any) -> Any:
+    there = jax.sharding.SingleDeviceSharding(room.device)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=there)  # type: ignore[no-untyped-call]
+
+
+def _can_step_whole(block: DeviceBlock, planes: programs.Planes, grad: Array, k: Array, choice: Any) -> bool:
+    # With complex numbers, an element depends on its neighbour, and XLA would keep copies.
+    if grad.size != block.layout.size or k.dtype.kind == "c":
+        return False
+    if choice not in TRACES:
+        return True
+    plane, *inputs = (_described(block.room, each.shape, each.dtype) for each in (planes[0], grad, k))
+    return programs.steps_in_place(choice, (plane,) * len(planes), *inputs)
+
+
 def _step(
     block: DeviceBlock,
     planes: programs.Planes,
@@ -165,8 +193,7 @@ def _step(
         changed = finish(programs.step_part, planes, part, *inputs, step, choice)
         return tuple(finish(programs.write, plane, part, data) for plane, data in zip(planes, changed, strict=True))
 
-    # With complex numbers, an element depends on its neighbour, and XLA would keep copies.
-    if ids is None and grad.size == block.layout.size and k.dtype.kind != "c":
+    if ids is None and _can_step_whole(block, planes, grad, k, choice):
         return cast(programs.Planes, finish(programs.step_whole, planes, *block.put((grad, k)), step, choice))
     for piece in block.layout.pieces(start, grad.size, ids):
         planes = step_piece(planes, *block.put((piece.part, piece.padded(grad), k)))
