@@ -18,7 +18,8 @@ from momentumd._adapter_core.trainer import Trainer
 from momentumd_common.dtypes import BYTE, FLOAT32, Array
 
 OUTER_RULE = md.Momentum(lr=0.7, momentum=0.9, nesterov=True)  # DiLoCo's.
-SPARSE_RULE = md.Momentum(lr=1.0, momentum=0)  # Residuals already delay a step, and with momentum too a run diverges.
+# Residuals already delay a step, and with momentum too a run diverges. The rate makes up for their shrinking.
+SPARSE_RULE = md.Momentum(lr=1.5, momentum=0)
 
 _DIGEST_BYTES = 16
 

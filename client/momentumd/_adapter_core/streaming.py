@@ -25,6 +25,7 @@ from momentumd._adapter_core.replica import Lr, Replica
 from momentumd._objects.rounds import Turn
 from momentumd_common import dtypes
 from momentumd_common.dtypes import BYTE, Array
+from momentumd_common.gradients import is_moderate
 
 _LABEL_BYTES = 1 << 14  # Enough for the longest trainer_id, however it is escaped.
 
@@ -223,7 +224,7 @@ class StreamingSteps(InnerSteps):
                     merged[name] = replica.tensors[name].read().copy()
                 local, new, received = merged[name][window], flying.answers[index, name], replica.received[name][window]
                 if is_sent and work.steps:
-                    local[...] = _wide(new) + _wide(_less(local, new)) / 2
+                    _mix(local, new)
                 elif is_kept and not is_sent:
                     local[...] = _wide(new) + _wide(_less(local, received))
                 else:
@@ -382,5 +383,13 @@ def _less(first: Array, second: Array) -> Array:
     rounded = [_wide(each.astype(dtype, copy=False)) for each in (first, second)]
     with np.errstate(invalid="ignore"):
         difference: Array = rounded[0] - rounded[1]
-    difference[rounded[0] == rounded[1]] = 0
+    if not is_moderate(difference):
+        difference[rounded[0] == rounded[1]] = 0
     return difference.astype(first.dtype, copy=False)
+
+
+def _mix(local: Array, new: Array) -> None:
+    """Makes `local` the mean of both."""
+    total = _wide(local)
+    total += _wide(new)
+    np.multiply(total, 0.5, out=local, casting="unsafe")
