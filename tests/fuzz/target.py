@@ -9,6 +9,7 @@ import psutil
 
 import momentumd as md
 from momentumd_common import wire
+from momentumd_common.codecs import ANSWER_CODECS, GRADIENT_CODECS
 from momentumd_common.tensor_codec import encode_tensor
 from momentumd_protos.v1.request_pb2 import Op, Request, Span
 from momentumd_protos.v1.rounds_pb2 import RoundOp
@@ -73,9 +74,13 @@ class Target:
         with md.connect(self.address, transport="grpc") as client:
             for each in ("var", "accum"):
                 client.variable(self.names[each], ones((6, 4)))
-            tensors, rounds = {"w": ones((5, 4)), "b": ones(4)}, md.Rounds(1 + generation % 2, timeout_s=1)
+            tensors = {"w": ones((5, 4)), "b": ones(4)}
+            rounds = md.Rounds(
+                1 + generation % 2, timeout_s=1, max_lateness=generation % 3, clip_each=generation % 5 or None
+            )
+            compression = list(GRADIENT_CODECS)[generation % 3]
             client.parameters(self.names["group"], tensors, rule=_RULES[generation % len(_RULES)])
-            client.parameters(self.names["rounds"], tensors, rule=MOMENTUM, rounds=rounds)
+            client.parameters(self.names["rounds"], tensors, rule=MOMENTUM, rounds=rounds, compression=compression)
             client.table(self.names["table"], 6, 4, rule=_TABLE_RULES[generation % 3])
             bounds = {"max_rows": 5, "admit_after": 1 + generation % 2, "expire_after_s": 1}
             storage = [None, "float16"][generation // 2 % 2]
@@ -146,6 +151,13 @@ class Target:
         in_rounds = {"object_id": self.manifests["rounds"].id}
         stage = Op(kind=Op.STAGE, writes=[span(24)], round={"contribution": contribution}, **in_rounds)
         yield from [Request(ops=[stage], payload_bytes=96, timeout_s=0.1)] * 4
+        for codec in (*GRADIENT_CODECS.values(), ANSWER_CODECS["sparse"]):
+            stage.writes[0].coding = codec.coding
+            yield Request(ops=[stage], payload_bytes=codec.size_bytes(24), timeout_s=0.1)
+            yield Request(
+                ops=[Op(held={}, reads=[Span(count=24, dtype=1, coding=codec.coding, change=1)], **in_rounds)]
+            )
+        yield from (Request(ops=[Op(held={}, reads=reads, **in_rounds)]) for reads in ([], [span(24)]))
         for action in RoundOp.Action.values():
             move = RoundOp(action=action, contribution=contribution, attempt=(1 << 32) + 1)
             yield from [Request(ops=[Op(kind=Op.ROUND, round=move, **in_rounds)], timeout_s=0.1)] * 2

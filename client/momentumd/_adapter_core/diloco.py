@@ -12,16 +12,15 @@ from momentumd._adapter_core.fingerprint import digest_of
 from momentumd._adapter_core.fragments import Fragment, cut
 from momentumd._adapter_core.group_setup import Wanted
 from momentumd._adapter_core.pace import Pace
-from momentumd._adapter_core.packing import Unpacker, packed, packed_text, text_in
+from momentumd._adapter_core.packing import packed_text, text_in
 from momentumd._adapter_core.replica import Lr, Replica
+from momentumd._adapter_core.residuals import Residuals
 from momentumd._adapter_core.trainer import Trainer
-from momentumd_common.dtypes import BYTE, FLOAT32, Array
+from momentumd_common.dtypes import BYTE, Array
 
 OUTER_RULE = md.Momentum(lr=0.7, momentum=0.9, nesterov=True)  # DiLoCo's.
 # Residuals already delay a step, and with momentum too a run diverges. The rate makes up for their shrinking.
 SPARSE_RULE = md.Momentum(lr=1.5, momentum=0)
-
-_DIGEST_BYTES = 16
 
 
 def wanted_for_diloco(
@@ -121,7 +120,7 @@ class InnerSteps(Trainer):
 
     def carried(self) -> Array:
         """Returns the bytes that a checkpoint must keep for this process. There may be none."""
-        return self._packed_residuals(self.replica.link.residuals(self.replica.stepped))
+        return self._residuals().packed({}, {})
 
     def state_dict(self) -> dict[str, Array]:
         position = packed_text(str(self.position()), 128 * (1 + self.pace.fragments))
@@ -285,40 +284,22 @@ class InnerSteps(Trainer):
             self._cut = list(replica.stepped), cut(tensors, self.pace.fragments)
         return self._cut[1]
 
-    # Residuals. Those of a fragment are out of date once it has had another round, which may have spent them.
-
-    def _start_of(self, fragment: Fragment) -> bytes:
-        return digest_of(self.replica.received[name][window] for name, window in fragment.items())
-
-    def _packed_residuals(self, residuals: Mapping[str, Array]) -> Array:
-        starts = [np.frombuffer(self._start_of(each), BYTE) for each in self._fragments()] if residuals else []
-        return packed([*starts, *(residuals[name] for name in self.replica.link.in_stored_order(residuals))])
-
-    def _unpacked_residuals(self, unpacker: Unpacker) -> tuple[list[bytes], dict[str, Array]]:
-        link = self.replica.link
-        ours = link.residuals(link.in_stored_order(self.replica.stepped))
-        starts = [unpacker.take(_DIGEST_BYTES, BYTE).tobytes() for _ in self._fragments()] if ours else []
-        return starts, {name: unpacker.take(each.size, FLOAT32) for name, each in ours.items()}
+    def _residuals(self) -> Residuals:
+        return Residuals(self.replica, self._fragments())
 
     def _carried_bytes(self) -> int:
-        sizes = [each.nbytes for each in self.replica.link.residuals(self.replica.stepped).values()]
-        return sum(sizes) + _DIGEST_BYTES * self.pace.fragments if sizes else 0
+        return self._residuals().size_bytes
 
     def _fits(self, carried: Array | None) -> bool:
         return carried is not None and carried.size == self._carried_bytes()
 
     def _take_residuals(self, carried: Array | None) -> None:
-        if carried is None or not self._fits(carried):
-            if self._carried_bytes():
-                warnings.warn(
-                    "the checkpoint has no residuals and no fragment in flight for this process, so it starts without; "
-                    "have every process of an island save its own state_dict, and resume with the same options",
-                    md.LoadedWeightsWarning,
-                    stacklevel=2,
-                )
-            return
-        starts, theirs = self._unpacked_residuals(Unpacker(carried))
-        for start, fragment in zip(starts, self._fragments(), strict=False):
-            is_current = start == self._start_of(fragment)
-            for name, ours in self.replica.link.residuals(fragment).items():
-                ours[fragment[name]] = theirs[name][fragment[name]] if is_current else 0
+        if carried is not None and self._fits(carried):
+            self._residuals().load(carried)
+        elif self._carried_bytes():
+            warnings.warn(
+                "the checkpoint has no residuals and no fragment in flight for this process, so it starts without; "
+                "have every process of an island save its own state_dict, and resume with the same options",
+                md.LoadedWeightsWarning,
+                stacklevel=2,
+            )

@@ -5,33 +5,29 @@ trainer has yet to send. When a fragment comes back, it is mixed half and half w
 meanwhile, as in Streaming DiLoCo. If its round went by without this trainer, the unsent work moves to the new values.
 """
 
-import json
 import time
 import warnings
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 import momentumd as md
-from momentumd._adapter_core.diloco import InnerSteps, Position
+from momentumd._adapter_core.diloco import InnerSteps
 from momentumd._adapter_core.fingerprint import digest_of
-from momentumd._adapter_core.flight import Cargo, Flight, Outcome
+from momentumd._adapter_core.flight import Cargo, Flight
 from momentumd._adapter_core.fragments import Fragment, turns_between
 from momentumd._adapter_core.model import WHOLE
 from momentumd._adapter_core.pace import Pace
-from momentumd._adapter_core.packing import Unpacker, packed, packed_text, text_in
 from momentumd._adapter_core.replica import Lr, Replica
 from momentumd._objects.rounds import Turn
 from momentumd_common import dtypes
-from momentumd_common.dtypes import BYTE, Array
+from momentumd_common.dtypes import Array
 from momentumd_common.gradients import is_moderate
-
-_LABEL_BYTES = 1 << 14  # Enough for the longest trainer_id, however it is escaped.
 
 
 @dataclass
-class _Work:
+class Work:
     """How one fragment stands."""
 
     seen: int  # The version of its values in `received`.
@@ -42,14 +38,11 @@ class _Work:
 class _Flying(NamedTuple):
     flight: Flight
     cargo: Cargo
-    fetched: list[int]  # The fragments whose values come back.
+    fragments: list[Fragment]  # As the model was cut when it left.
+    fetched: list[int]  # Those whose values come back.
     answers: dict[tuple[int, str], Array]  # By fragment and tensor.
     state: dict[str, Array]  # The averaged tensors, if those do.
     is_resumed: bool
-
-
-def trainer_for(replica: Replica, pace: Pace) -> InnerSteps:
-    return (StreamingSteps if pace.streams else InnerSteps)(replica, pace)
 
 
 class StreamingSteps(InnerSteps):
@@ -57,7 +50,6 @@ class StreamingSteps(InnerSteps):
         super().__init__(replica, pace)
         self._require_rounds()
         self._flying: _Flying | None = None
-        self._resumed: Array | None = None  # What a checkpoint carried, until its weights are known to be loaded.
         self.take_steps(0)
 
     # Steps
@@ -108,7 +100,7 @@ class StreamingSteps(InnerSteps):
 
     def take_steps(self, steps: int) -> None:
         self._version = self.group.version  # The newest that has been merged.
-        self._work = [_Work(self._version, self._version, steps) for _ in range(self.pace.fragments)]
+        self._work = [Work(self._version, self._version, steps) for _ in range(self.pace.fragments)]
         self._slot_steps, self._has_slot_ended = 0, False
         self._sum_steps()
 
@@ -180,8 +172,7 @@ class StreamingSteps(InnerSteps):
         }
         state = {name: array for name, (window, array) in out.items() if window is WHOLE}
         flight = replica.link.launch(cargo, grads, values, out, replica.rates.for_step(lr))
-        self._flying = _Flying(flight, cargo, fetched, answers, state, is_resumed)
-        self._plan = fragments
+        self._flying = _Flying(flight, cargo, fragments, fetched, answers, state, is_resumed)
 
     # Back
 
@@ -219,7 +210,7 @@ class StreamingSteps(InnerSteps):
             # A resumed gradient may have been applied, and forgotten since.
             is_doubtful = index == own and flying.is_resumed
             is_kept = is_sent or (self._turns(index, work.since, version) <= lateness and not is_doubtful)
-            for name, window in self._plan[index].items():
+            for name, window in flying.fragments[index].items():
                 if name not in merged:
                     merged[name] = replica.tensors[name].read().copy()
                 local, new, received = merged[name][window], flying.answers[index, name], replica.received[name][window]
@@ -232,7 +223,7 @@ class StreamingSteps(InnerSteps):
                 received[...] = new
             if not is_kept and (index != own or cargo.turn.turns_missed > lateness):  # Else the group has warned.
                 lost_steps = max(lost_steps, work.steps)
-            self._work[index] = _Work(
+            self._work[index] = Work(
                 version, version if is_sent or not is_kept else work.since, work.steps if is_kept else 0
             )
         for name, value in flying.state.items():
@@ -256,121 +247,7 @@ class StreamingSteps(InnerSteps):
         replica.write(replica.received, replica.model.island.union(changed))
         replica.model.derive()
         self._version = self.group.version
-        self._work = [_Work(self._version, self._version, work.steps) for work in self._work]
-
-    # Checkpoints
-
-    def position(self) -> Position:
-        position = super().position()
-        if self._is_resuming or not position.steps:
-            return position
-        starts = [self._start_of(fragment).hex()[:16] for fragment in self._fragments()]
-        place = [self._slot_steps, [astuple(work) for work in self._work], starts]
-        return Position(position.steps, f"{position.digest}/{json.dumps(place, separators=(',', ':'))}")
-
-    def carried(self) -> Array:
-        if self._resumed is not None and self._is_resuming:
-            return self._resumed
-        label, arrays, residuals = "", list[Array](), self.replica.link.residuals(self.replica.stepped)
-        if self._flying:
-            cargo = self._flying.cargo
-            arrays = list(cargo.changes.values())
-            size_bytes = sum(each.nbytes for each in arrays)
-            label = json.dumps([cargo.base, astuple(cargo.turn), cargo.weight, cargo.steps, size_bytes])
-            for name, before in cargo.residuals.items():  # The flight may be spending them.
-                residuals[name] = residuals[name].copy()
-                residuals[name][self._plan[cargo.base % len(self._plan)][name]] = before
-        room = self._cargo_bytes()
-        flown = [packed_text(label, _LABEL_BYTES), packed(arrays, room)[:room]] if room else []
-        return packed([self._packed_residuals(residuals), *flown])
-
-    def resume(self, position: Position, carried: Array | None = None) -> None:
-        if position.steps and position == self.position():
-            return
-        self.stop_sending()
-        if self._has_stepped:
-            self.replica.fetch()
-        super().resume(position, carried)
-        self._resumed = carried if self._is_resuming and self._fits(carried) else None
-
-    def _settle(self, before_forward: bool) -> bool:
-        expected, is_resuming, carried, self._resumed = self._expected, self._is_resuming, self._resumed, None
-        goes_on = bool(expected and expected.steps and self._has(expected))
-        if not goes_on:
-            self.stop_sending()
-        kept = super()._settle(before_forward)
-        if not (goes_on and kept):
-            self.stop_sending()
-            self.take_steps(0)
-        elif expected and is_resuming:
-            return self._go_on(expected, carried)
-        return kept
-
-    def _go_on(self, position: Position, carried: Array | None) -> bool:
-        """The model has a checkpoint's weights. Returns whether it keeps them all."""
-        replica, island, fragments = self.replica, self.replica.model.island, self._fragments()
-        slot_steps, works, starts = json.loads(position.digest.partition("/")[2])
-        self.take_steps(0)
-        self._slot_steps = slot_steps
-        cargo = None if carried is None else self._cargo_in(carried)
-        if island.any(cargo is None) or (cargo and not 0 <= self._version - cargo.base <= len(fragments)):
-            cargo = None
-        moved: dict[str, Array] = {}
-        for index, fragment in enumerate(fragments):
-            is_flying = cargo and cargo.base % len(fragments) == index
-            if island.any(self._start_of(fragment).hex()[:16] == starts[index]) or is_flying:
-                self._work[index] = replace(_Work(*works[index]), seen=self._version)
-                continue
-            for name, window in fragment.items():
-                values = moved.setdefault(name, replica.tensors[name].read().copy())
-                values[window] = replica.received[name][window]
-        if moved:
-            replica.write(moved, moved)
-            replica.warn_of_loss("the checkpoint's steps on the fragments that have had a round since are dropped")
-        if cargo:
-            for name, residual in replica.link.residuals(cargo.residuals).items():
-                residual[fragments[cargo.base % len(fragments)][name]] = cargo.residuals[name]
-            if cargo.turn.trainer != replica.link.trainer_id:  # Or its round would wait for this trainer twice.
-                self.detach()
-            self._refresh()
-            self._launch(cargo, None, is_resumed=True)
-            self._version = cargo.base
-            replica.link.note_landed(Outcome(cargo.base, is_applied=True))  # As it was at the checkpoint.
-        self._sum_steps()
-        return not moved
-
-    def _cargo_in(self, carried: Array) -> Cargo | None:
-        if not self._cargo_bytes():
-            return None
-        unpacker = Unpacker(carried)
-        _, residuals = self._unpacked_residuals(unpacker)
-        if not (label := text_in(unpacker.take(_LABEL_BYTES, BYTE))):
-            return None
-        base, turn, weight, steps, size_bytes = json.loads(label)
-        fragment = self._fragments()[base % len(self._work)]
-        like = {name: self.replica.received[name][window] for name, window in fragment.items()}
-        if size_bytes != sum(each.nbytes for each in like.values()):
-            return None
-        changes = {name: unpacker.take(len(each), each.dtype) for name, each in like.items()}
-        before = {name: residuals[name][window] for name, window in fragment.items() if name in residuals}
-        return Cargo(base, Turn(*turn), weight, steps, changes, before)
-
-    def _cargo_bytes(self) -> int:
-        """With no overlap, nothing is on its way between two steps."""
-        received = self.replica.received
-        sizes = (sum(received[name][window].nbytes for name, window in each.items()) for each in self._fragments())
-        return max(sizes) + 1 if self.pace.overlap_steps else 0
-
-    def _carried_bytes(self) -> int:
-        room = self._cargo_bytes()
-        return super()._carried_bytes() + (room and _LABEL_BYTES + room)
-
-    def _has(self, position: Position, weights: dict[str, Array] | None = None) -> bool:  # type: ignore[override]
-        return super()._has(position._replace(digest=position.digest.partition("/")[0]), weights)
-
-    def _digest_of_start(self, names: list[str]) -> bytes:
-        """Each fragment has a start of its own, and is judged alone."""
-        return digest_of([np.asarray(len(self._work))])
+        self._work = [Work(self._version, self._version, work.steps) for work in self._work]
 
 
 def _wide(array: Array) -> Array:

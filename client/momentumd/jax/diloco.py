@@ -13,7 +13,7 @@ from momentumd._adapter_core.diloco import InnerSteps, wanted_for_diloco
 from momentumd._adapter_core.fingerprint import digest_of
 from momentumd._adapter_core.pace import Pace
 from momentumd._adapter_core.replica import Replica
-from momentumd._adapter_core.streaming import trainer_for
+from momentumd._adapter_core.resuming import trainer_for
 from momentumd.jax._processes import to_host
 from momentumd.jax._tree import PyTree, TreeModel, like
 from momentumd_common.dtypes import Array

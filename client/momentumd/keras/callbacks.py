@@ -13,8 +13,8 @@ from momentumd._adapter_core.fingerprint import digest_of
 from momentumd._adapter_core.group_setup import Wanted
 from momentumd._adapter_core.pace import Pace, checked_count
 from momentumd._adapter_core.replica import Replica
+from momentumd._adapter_core.resuming import trainer_for
 from momentumd._adapter_core.step_trainer import Stepper
-from momentumd._adapter_core.streaming import trainer_for
 from momentumd._adapter_core.trainer import Trainer
 from momentumd.keras._model import KerasModel
 from momentumd.keras.recorder import GradientRecorder

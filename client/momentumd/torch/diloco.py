@@ -10,7 +10,7 @@ import momentumd as md
 from momentumd._adapter_core.diloco import InnerSteps, Position, wanted_for_diloco
 from momentumd._adapter_core.pace import Pace
 from momentumd._adapter_core.replica import Replica
-from momentumd._adapter_core.streaming import trainer_for
+from momentumd._adapter_core.resuming import trainer_for
 from momentumd.torch._cluster_optimizer import WAY_OUT, ClusterOptimizer
 from momentumd.torch._load_hooks import LoadHooks
 from momentumd.torch._model import TorchModel

@@ -174,6 +174,17 @@ def test_an_old_checkpoint_keeps_its_work_on_the_fragments_that_have_had_no_roun
 
 
 @every_mode
+@pytest.mark.parametrize("loads_first", [True, False])
+def test_a_checkpoint_starts_a_new_group_if_the_old_one_is_gone(auto_client, name, mode, loads_first):
+    train(old := network(), optimizer := diloco(auto_client, f"{name}/old", old, **mode), data(10, 4))
+    checkpoint, model = saved(old, optimizer), copy.deepcopy(old) if loads_first else network(1)
+    load(model, optimizer := diloco(auto_client, name, model, **mode), checkpoint)
+    model(data(4))
+    assert_same_weights(model, old, **EXACTLY)
+    assert_holds_the_groups(model, optimizer.group)
+
+
+@every_mode
 def test_other_weights_can_be_evaluated_in_mid_round(cluster, connect, name, mode):
     batches, reference, model = data(12, 4), network(), network()
     train(reference, diloco(connect(cluster.target), f"{name}/plain", reference, **mode), batches)
