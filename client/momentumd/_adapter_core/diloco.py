@@ -298,8 +298,8 @@ class InnerSteps(Trainer):
             self._residuals().load(carried)
         elif self._carried_bytes():
             warnings.warn(
-                "the checkpoint has no residuals and no fragment in flight for this process, so it starts without; "
-                "have every process of an island save its own state_dict, and resume with the same options",
+                "the checkpoint was made with another compression, fragments or overlap_steps, or by another process "
+                "of an island, so this process starts with no residuals and with nothing in flight",
                 md.LoadedWeightsWarning,
                 stacklevel=2,
             )

@@ -25,6 +25,7 @@ class Cargo:
     weight: float
     steps: int  # Of the work in it.
     changes: dict[str, Array]
+    state: dict[str, Array]  # The averaged tensors that go with it, whole.
     residuals: dict[str, Array]  # As they were when it left.
 
 

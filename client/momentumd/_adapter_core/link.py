@@ -50,6 +50,11 @@ class Link:
         """It changes at the first read after a restore, whoever makes that."""
         return self._handle.manifest.id
 
+    @property
+    def was_restored(self) -> bool:
+        """At any time."""
+        return self._handle.manifest.restored
+
     def stamps(self) -> list[int]:
         """In rounds, only `assign` changes them. They are as of each task's last answer."""
         return [stamp for stamp, _ in self._handle.seen.values()]

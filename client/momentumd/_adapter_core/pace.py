@@ -28,7 +28,7 @@ class Pace:
             raise md.InvalidArgument("give inner_steps, inner_seconds, or both", "BAD_SPEC")
         seconds = self.inner_seconds
         if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
-            raise md.InvalidArgument(f"inner_seconds must be above zero, not {seconds!r}", "BAD_SPEC")
+            raise md.InvalidArgument(f"inner_seconds must be finite and above zero, not {seconds!r}", "BAD_SPEC")
         for name, least in (("fragments", 1), ("overlap_steps", 0)):
             object.__setattr__(self, name, checked_count(getattr(self, name), name, least))
         if self.fragments > FRAGMENTS_MAX:
@@ -38,8 +38,9 @@ class Pace:
         object.__setattr__(self, "inner_steps", checked_count(self.inner_steps, "inner_steps"))
         if self.inner_steps // self.fragments < max(self.overlap_steps, 1):
             raise md.InvalidArgument(
-                f"{self.fragments} fragments go one at a time, and each takes {max(self.overlap_steps, 1)} steps, so "
-                f"inner_steps must be {self.fragments * max(self.overlap_steps, 1)} or more, not {self.inner_steps}",
+                f"a fragment lands before the next leaves, so with fragments={self.fragments} and "
+                f"overlap_steps={self.overlap_steps}, inner_steps must be "
+                f"{self.fragments * max(self.overlap_steps, 1)} or more, not {self.inner_steps}",
                 "BAD_SPEC",
             )
 

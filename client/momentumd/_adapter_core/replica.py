@@ -384,9 +384,12 @@ class Replica:
         return False
 
     def warn_of_loss(self, what: str) -> None:
+        cause = f"has moved on to version {self.group.version}"
+        if self.group.compression and self.link.was_restored:
+            cause = f"is at version {self.group.version}, and a restore has given its trainers the exact values"
         warnings.warn(
-            f"group {self.group.name!r} has moved on to version {self.group.version}, so {what}, and training goes on "
-            "from the cluster's values; assign() would overwrite those",
+            f"group {self.group.name!r} {cause}, so {what}, and training goes on from the cluster's values; "
+            "assign() would overwrite those",
             md.LoadedWeightsWarning,
             stacklevel=2,
         )

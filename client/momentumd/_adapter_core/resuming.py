@@ -43,10 +43,14 @@ class ResumableStream(StreamingSteps):
         if not (flying := self._flying):
             return packed([super().carried()], self._carried_bytes())
         cargo = flying.cargo
-        changes = packed(cargo.changes.values())
-        label = json.dumps([cargo.base, astuple(cargo.turn), cargo.weight, cargo.steps, changes.size])
+        averaged = self._averaged()
+        has_state = np.array([name in cargo.state for name in averaged], bool)
+        sent = packed(
+            [has_state, *(cargo.state.get(name, each) for name, each in averaged.items()), *cargo.changes.values()]
+        )
+        label = json.dumps([cargo.base, astuple(cargo.turn), cargo.weight, cargo.steps, sent.size])
         residuals = self._residuals().packed(flying.fragments[cargo.base % self.pace.fragments], cargo.residuals)
-        flown = [packed_text(label, _LABEL_BYTES), changes[:room]] if room else []
+        flown = [packed_text(label, _LABEL_BYTES), sent[:room]] if room else []
         return packed([residuals, *flown], self._carried_bytes())
 
     def resume(self, position: Position, carried: Array | None = None) -> None:
@@ -135,17 +139,26 @@ class ResumableStream(StreamingSteps):
         base, turn, weight, steps, size_bytes = json.loads(label)
         fragment = self._fragments()[base % self.pace.fragments]
         like = {name: self.replica.received[name][window] for name, window in fragment.items()}
-        if size_bytes != sum(each.nbytes for each in like.values()):  # Tensors were unfrozen while it travelled.
-            return None
+        if size_bytes != self._state_bytes() + sum(each.nbytes for each in like.values()):
+            return None  # Tensors were unfrozen while it travelled.
+        has_state = dict(zip(averaged := self._averaged(), unpacker.take(len(averaged), BYTE), strict=True))
+        state = {name: unpacker.take(len(each), each.dtype) for name, each in averaged.items()}
+        state = {name: each for name, each in state.items() if has_state[name]}
         changes = {name: unpacker.take(len(each), each.dtype) for name, each in like.items()}
         before = {name: residuals[name][window] for name, window in fragment.items() if name in residuals}
-        return Cargo(base, Turn(*turn), weight, steps, changes, before)
+        return Cargo(base, Turn(*turn), weight, steps, changes, state, before)
 
     def _cargo_bytes(self) -> int:
         """With no overlap, nothing is on its way between two steps."""
         received = self.replica.received
         sizes = (sum(received[name][window].nbytes for name, window in each.items()) for each in self._fragments())
-        return max(*sizes, 1) if self.pace.overlap_steps else 0
+        return max(*sizes, 1) + self._state_bytes() if self.pace.overlap_steps else 0
+
+    def _averaged(self) -> dict[str, Array]:
+        return {name: self.replica.received[name] for name in self.replica.link.in_stored_order(self.replica.averaged)}
+
+    def _state_bytes(self) -> int:
+        return sum(1 + each.nbytes for each in self._averaged().values())
 
     def _carried_bytes(self) -> int:
         room = self._cargo_bytes()

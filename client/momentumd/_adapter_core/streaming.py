@@ -144,7 +144,9 @@ class StreamingSteps(InnerSteps):
         weight = 0 if is_too_late else replica.weight_for(self.pace.weight_of(weight, work.steps), base)
         turn = Turn(len(self._work), missed, link.new_ticket(), link.trainer_id)
         residuals = {name: each[fragment[name]].copy() for name, each in link.residuals(fragment).items()}
-        self._launch(Cargo(base, turn, weight, work.steps, changes, residuals), lr, is_resumed=False)
+        staged = replica.stage_state(replica.averaged) if weight and index == len(self._work) - 1 else []
+        state = {name: replica.sent[name].copy() for name in staged}
+        self._launch(Cargo(base, turn, weight, work.steps, changes, state, residuals), lr, is_resumed=False)
         work.steps = self._slot_steps = 0
         self._sum_steps()
 
@@ -156,9 +158,7 @@ class StreamingSteps(InnerSteps):
             [name for name, change in cargo.changes.items() if name in self._trained or change.any()]
         )
         grads = {name: (fragments[own][name], cargo.changes[name]) for name in moved if cargo.weight}
-        has_state = own == len(fragments) - 1
-        values = replica.stage_state(replica.averaged) if has_state and cargo.weight else []
-        grads |= {name: (WHOLE, replica.sent[name].copy()) for name in values}
+        grads |= {name: (WHOLE, value) for name, value in cargo.state.items()}
         fetched = sorted({own, *self._outdated(cargo.base)})
         # A call has one range of a tensor, so that of one which is split reaches over all the fragments that come.
         windows: Fragment = dict.fromkeys(replica.averaged if len(fragments) - 1 in fetched else (), WHOLE)
@@ -171,7 +171,7 @@ class StreamingSteps(InnerSteps):
             for name, window in fragments[index].items()
         }
         state = {name: array for name, (window, array) in out.items() if window is WHOLE}
-        flight = replica.link.launch(cargo, grads, values, out, replica.rates.for_step(lr))
+        flight = replica.link.launch(cargo, grads, cargo.state, out, replica.rates.for_step(lr))
         self._flying = _Flying(flight, cargo, fragments, fetched, answers, state, is_resumed)
 
     # Back
@@ -228,6 +228,10 @@ class StreamingSteps(InnerSteps):
             )
         for name, value in flying.state.items():
             replica.received[name][...] = value
+            # Where all trainers agreed, as on a count of batches, this one's later value stands.
+            if is_applied and name in cargo.state and self._slot_steps:
+                local = replica.tensors[name].read().astype(value.dtype, copy=False)
+                merged[name] = np.where(value == cargo.state[name], local, value)
         replica.write(merged, merged)
         self._version = version
         if lost_steps:

@@ -1,14 +1,15 @@
 """The values that the trainers of a group with compression hold, as far as they lie on this task.
 
 They follow the exact ones by changes, each of which is the compressed difference between the two. So what one change
-leaves out is in the next, and all who have the same mark have the same bits. A change is made when it is first asked
-for, and is on the disk before anyone gets it. Where there is no record, the held values start again as the exact ones.
+leaves out is in the next, and all who have the same mark have the same bits. Each round has one change, which is made
+when it is first asked for, or else before the next round closes. It is on the disk before anyone gets it. Where there
+is no record, the held values start again as the exact ones.
 """
 
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -33,7 +34,7 @@ _PIECE_ELEMENTS = 1 << 22  # A multiple of every codec's block.
 
 
 class Held:
-    """Hold the object's lock for `answer`."""
+    """Hold the object's lock for every coroutine."""
 
     def __init__(self, stored: StoredObject, host: Device, file: HeldFile | None) -> None:
         self._stored = stored
@@ -52,12 +53,15 @@ class Held:
         self._changes.clear()
         self._unsent.clear()
 
-    async def answer(self, op: CheckedOp) -> HeldReport:
+    async def catch_up(self) -> None:
         try:
             await self._catch_up()
         except BaseException:
             self.close()
             raise
+
+    async def answer(self, op: CheckedOp) -> HeldReport:
+        await self.catch_up()
         marks = [before for before, _ in self._changes]
         at = marks.index(mark) if (mark := op.message.held.mark) in marks else len(marks)
         changes = {change.head.number: change for _, change in list(self._changes)[at:]}
@@ -88,11 +92,14 @@ class Held:
         return out
 
     def _note_writes(self, writes: Sequence[Access], is_round: bool) -> None:
-        for each in writes:
-            is_exact = each.is_value or not is_round or each.shard.index not in self._values
-            self._unsent.add(Range(each.shard.index, each.start, each.start + each.span.count, is_exact))
+        self._note_spans((each.span for each in writes), is_round)
         if len(self._unsent) > SPANS_MAX:  # Nobody is reading.
             self.close()
+
+    def _note_spans(self, spans: Iterable[Span], is_round: bool) -> None:
+        for each in spans:
+            is_exact = each.is_value or not is_round or each.shard not in self._values
+            self._unsent.add(Range(each.shard, each.start, each.start + each.count, is_exact))
 
     async def _catch_up(self) -> None:
         manifest = self._stored.manifest
@@ -101,8 +108,9 @@ class Held:
             self._allocate(shards)
             if self._file is None or not await asyncio.to_thread(self._load, self._file):
                 await self._start_again()
+                await self._keep(None)
             self._stored.on_writes = self._note_writes
-        elif (self._last.version, self._last.stamp) != (self._stored.version, self._stored.stamp):
+        if (self._last.version, self._last.stamp) != (self._stored.version, self._stored.stamp):
             change = await self._next_change(ANSWER_CODECS[manifest.spec.compression or ""])
             await asyncio.to_thread(self._take, change)
             await self._keep(change)
@@ -116,7 +124,7 @@ class Held:
         self._values = {index: zeroed_bytes(size).view(np.float32) for index, size in sizes.items()}
 
     def _load(self, file: HeldFile) -> bool:
-        """Returns whether the file has the held values of this very moment."""
+        """Returns whether the file has the held values of this moment, or from just before the last round."""
         changes = file.read()
         first = next(changes, None)
         if not first or list(first.head.spans) != self._whole_spans():
@@ -125,7 +133,13 @@ class Held:
         self._changes.clear()
         for change in changes:
             self._take(change)
-        return (self._last.version, self._last.stamp) == (self._stored.version, self._stored.stamp)
+        if self._last.stamp != self._stored.stamp:
+            return False
+        if self._last.version == self._stored.version - 1 and (closing := file.last_closing()):
+            is_applied = (closing.version, closing.round.attempt) == (self._stored.version, self._stored.closed.attempt)
+            self._note_spans(closing.writes if is_applied else (), is_round=True)
+            return is_applied
+        return self._last.version == self._stored.version
 
     async def _start_again(self) -> None:
         for index, values in self._values.items():
@@ -169,7 +183,8 @@ class Held:
         ):
             self._changes.popleft()
 
-    async def _keep(self, change: Change) -> None:
+    async def _keep(self, change: Change | None) -> None:
+        """None is for values that have just started again."""
         if not self._file:
             return
         whole = Change(
@@ -177,7 +192,7 @@ class Held:
         )
         whole.head.MergeFrom(self._last)
         try:
-            await asyncio.to_thread(self._file.write, change, whole)
+            await asyncio.to_thread(self._file.write, change or whole, whole)
         except OSError as error:  # The exact values need no record to be the same after a restart.
             log.warning("the trainers of %s get a whole copy: %s", self._stored.manifest, error)
             await self._start_again()

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -15,8 +14,9 @@ from momentumd_common.codecs import codec_of, span_bytes
 from momentumd_common.dtypes import BYTE, Array
 from momentumd_common.errors import Error, InvalidArgument
 from momentumd_common.saved_files import make_folder, publish
-from momentumd_protos.v1.request_pb2 import HeldChange, Span
+from momentumd_protos.v1.request_pb2 import HeldChange, Op, Span
 from momentumd_protos.v1.storage_pb2 import Record
+from momentumd_server.durability.directory import StateDirectory
 from momentumd_server.durability.segments import FIRST_LINE, SegmentReader, encode_record
 
 
@@ -60,8 +60,9 @@ class Change:
 class HeldFile:
     """A journal segment: the whole values, and then their changes. Every method but `forget` blocks."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, directory: StateDirectory, object_id: str) -> None:
+        self._directory, self._object_id = directory, object_id
+        self._path = directory.held_path(object_id)
         self._end = 0  # Of its sound records, if they lead to the present values.
 
     def forget(self) -> None:
@@ -76,6 +77,13 @@ class HeldFile:
                 data = np.frombuffer(payload, BYTE)
                 yield Change(record.held, [data[start:stop] for start, stop in pairwise(ends)])
         self._end = reader.end
+
+    def last_closing(self) -> Op | None:
+        """Returns the update of the last round that was prepared. It says what that round wrote."""
+        with suppress(Error):
+            if found := self._directory.mean(self._object_id):
+                return found[0].request.ops[0]
+        return None
 
     def write(self, change: Change, whole: Change) -> None:
         """Adds the change, or starts afresh with its result once the changes would take as much room as that."""

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from momentumd_common.deadline import Deadline
 from momentumd_common.dtypes import Array
-from momentumd_common.errors import FailedPrecondition, InvalidArgument, NotFound, Unavailable
+from momentumd_common.errors import Error, FailedPrecondition, InvalidArgument, NotFound, Unavailable
 from momentumd_common.layout import checked_name
 from momentumd_common.layout_codec import decode_manifest
 from momentumd_protos.v1.config_pb2 import ClusterDef
@@ -72,10 +72,20 @@ class Rounds:
         self._require_rounds(stored, op.message.revision)
         if not stored.manifest.spec.compression:
             raise FailedPrecondition(f"{stored.manifest} has no compression", "WRONG_MODE")
+        return await self._held_of(stored).answer(op)
+
+    def _held_of(self, stored: StoredObject) -> Held:
         if stored not in self._held:
-            file = HeldFile(self._disk.directory.held_path(stored.manifest.id)) if self._disk else None
+            file = HeldFile(self._disk.directory, stored.manifest.id) if self._disk else None
             self._held[stored] = Held(stored, self._runtime.store.inventory.devices[0], file)
-        return await self._held[stored].answer(op)
+        return self._held[stored]
+
+    async def _settle_held(self, stored: StoredObject) -> None:
+        """Then the held values do not depend on when they were read, or on whether this task has restarted."""
+        async with stored.lock:
+            if stored.manifest.spec.compression and not stored.failure:
+                with suppress(Error):  # The round can close without them. Whoever reads them is told why.
+                    await self._held_of(stored).catch_up()
 
     async def handle(self, stored: StoredObject, op: RoundOp, revision: int, timeout_s: float) -> RoundReply:
         if op.action not in RoundOp.Action.values():
@@ -192,6 +202,9 @@ class Rounds:
                 reply.squared_norm = await part.measure(move)
             elif move.action == RoundMove.PREPARE:
                 self._require_devices(stored)  # Or the others would apply their means, and nobody could read.
+                if stored.manifest.spec.compression:
+                    await self._settle_held(stored)
+                    stored.check_usable()
                 reply = await part.prepare(move)
             elif move.action == RoundMove.COMMIT:
                 await part.commit(move.version, move.attempt)

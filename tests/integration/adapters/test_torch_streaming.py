@@ -101,6 +101,38 @@ def test_trainers_with_buffers_end_with_the_same_bits_as_a_late_joiner(cluster, 
     assert np.array_equal(exact["0.weight"], models[0][0].weight.detach()) == ("compression" not in mode)
 
 
+def test_a_count_that_trainers_agree_on_keeps_the_overlapped_steps(cluster, connect, name):
+    models = [network(normalised=True) for _ in range(2)]
+    optimizers = [diloco(connect(cluster.target), name, model, 2, **STREAMING) for model in models]
+    together(2, lambda at: train(models[at], optimizers[at], data(2, 14, 4)[at]))
+    assert [int(model[1].num_batches_tracked) for model in models] == [14, 14]
+    assert torch.equal(models[0][1].running_mean, models[1][1].running_mean)
+
+
+def test_a_fragment_that_had_not_left_is_resumed_with_the_buffers_that_it_had(auto_client, name, monkeypatch):
+    optimizer = diloco(auto_client, name, model := network(normalised=True), overlap_steps=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(flight.Flight, "_run", lambda *_: None)
+        train(model, optimizer, data(4, 4))
+    checkpoint = saved(model, optimizer)
+    load(model := network(1, True), optimizer := diloco(auto_client, name, model, overlap_steps=2), checkpoint)
+    take_step(model, optimizer, data(4))
+    assert optimizer.group.pull()["1.num_batches_tracked"] == 3
+
+
+def test_a_checkpoint_from_before_a_restore_of_a_compressed_group_says_why_it_is_dropped(saving_cluster, connect, name):
+    client, model = connect(saving_cluster.target), network()
+    train(model, optimizer := diloco(client, name, model, compression="int4"), data(4, 4))
+    client.save(name)
+    client.restore(name)
+    checkpoint = saved(model, optimizer)
+    load(model, optimizer := diloco(client, name, model), checkpoint)
+    with pytest.warns(md.LoadedWeightsWarning, match="a restore has given"):
+        model(data(4))
+    assert_holds_the_groups(model, optimizer.group)
+    client.delete(name)
+
+
 def test_training_goes_on_while_a_round_is_open(cluster, connect, name):
     models = [network(), network()]
     first, second = (
@@ -119,13 +151,13 @@ def test_training_goes_on_while_a_round_is_open(cluster, connect, name):
 @pytest.mark.parametrize("stop", [6, 7, 9])
 @pytest.mark.parametrize("keeps_id", [True, False])
 def test_a_resumed_run_equals_one_that_never_stopped(cluster, connect, name, mode, stop, keeps_id):
-    batches, reference, model = data(16, 4), network(), network()
+    batches, reference, model = data(16, 4), network(normalised=True), network(normalised=True)
     train(reference, unbroken := diloco(connect(cluster.target), f"{name}/unbroken", reference, **mode), batches)
     client = connect(cluster.target, trainer_id="a")
     train(model, optimizer := diloco(client, name, model, **mode), batches[:stop])
     checkpoint = saved(model, optimizer)
     client.close()
-    model = network(1)
+    model = network(1, normalised=True)
     optimizer = diloco(connect(cluster.target, trainer_id="a" if keeps_id else None), name, model, **mode)
     load(model, optimizer, checkpoint)
     train(model, optimizer, batches[stop:])

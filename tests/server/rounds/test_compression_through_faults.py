@@ -49,6 +49,22 @@ def test_an_answer_after_a_kill_is_the_one_from_before_it(durable, trainers):
         assert bits(late.pull(held=True)) == bits(values) != bits(late.pull())
 
 
+@pytest.mark.parametrize("is_read_first", [True, False])
+def test_kills_and_reads_change_no_bit_of_a_run(durable, connect, name, trainers, is_read_first):
+    group, _ = trainers(md.Rounds(1))
+    options = {"rule": SUBTRACT, "rounds": md.Rounds(1), "compression": "int4"}
+    client = connect(durable.target)
+    twin = client.parameters(f"{name}/twin", {"w": np.zeros(SIZE, "float32")}, **options)
+    expected = [bits(twin.step(noise(step), lr=0.7)) for step in range(3)]
+    client.delete(twin.name)
+    for step in range(2):
+        group.push(noise(step), lr=0.7, base_version=step)
+        if is_read_first:
+            group.pull(held=True)
+        restart_all(durable)
+    assert bits(group.step(noise(2), lr=0.7, base_version=2)) == expected[2]
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_voided_round_gets_the_same_bytes_again(durable, trainers, victim):
     groups = trainers(md.Rounds(2))
@@ -75,7 +91,7 @@ def test_a_late_gradient_counts_once_through_kills(durable, trainers):
 
 
 @pytest.mark.parametrize(
-    "harm", [lambda data: data[:-5], lambda data: data[:200] + b"harm" + data[204:], lambda _: b""]
+    "harm", [lambda data: data[: len(data) // 2], lambda data: data[:200] + b"harm" + data[204:], lambda _: b""]
 )
 def test_without_a_sound_record_trainers_get_the_exact_values(durable, state, trainers, harm):
     first, second = trainers(md.Rounds(1))
