@@ -77,7 +77,11 @@ def table_of(curves: Curves) -> Table:
         by_seed = ", ".join(f"{run[-1][1]:.3f}" for run in runs)
         sizes = f"{size_bytes / 1e6:.1f}", f"{baseline_bytes / size_bytes:.1f}×"
         rows.append([name, *sizes, by_seed, f"{loss:.3f}", f"{loss / baseline - 1:+.1%}", verdict])
-    return Table("", ["mode", "MB", "fewer bytes", "loss by seed", "mean", "against float32", "target"], rows)
+    return Table(
+        "At the end of the run",
+        ["mode", "MB", "fewer bytes", "loss by seed", "mean", "against float32", "target"],
+        rows,
+    )
 
 
 def draw(curves: Curves, path: Path) -> None:
