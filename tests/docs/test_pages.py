@@ -19,7 +19,7 @@ def anchors_of(path):
 
 def test_readme_lists_every_page():
     table = PAGES["README.md"].read_text().partition("## Docs")[2]
-    assert set(re.findall(r"\(docs/(\w+\.md)\)", table)) == PAGES.keys() - {"README.md"}
+    assert set(re.findall(r"\(docs/([\w-]+\.md)\)", table)) == PAGES.keys() - {"README.md"}
 
 
 def test_ci_runs_the_readmes_make_commands():
