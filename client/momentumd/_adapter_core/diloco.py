@@ -147,7 +147,7 @@ class InnerSteps(Trainer):
         """Takes a checkpoint's position. Its weights may have been loaded, or be loaded next."""
         replica = self.replica
         self._take_residuals(carried)
-        if position == self.position():
+        if self._is_at(position):
             return
         self._expected, self._is_resuming, self._load_noted = position, True, True
         self.steps = position.steps
@@ -259,6 +259,10 @@ class InnerSteps(Trainer):
         self._slot_ends_s = time.monotonic() + self.pace.slot_s
         self._trained_in_round = frozenset()
         self._expected, self._is_resuming, self._set_aside = None, False, ()
+
+    def _is_at(self, position: Position) -> bool:
+        """An island's checkpoint may have only one process's position, and all must decide alike."""
+        return self.replica.model.island.any(position == self.position())
 
     def _put_aside(self) -> None:
         self._set_aside = self.replica.moving

@@ -54,7 +54,7 @@ class ResumableStream(StreamingSteps):
         return packed([residuals, *flown], self._carried_bytes())
 
     def resume(self, position: Position, carried: Array | None = None) -> None:
-        if position.steps and position == self.position():
+        if position.steps and self._is_at(position):
             return
         self.stop_sending()
         if self._has_stepped:

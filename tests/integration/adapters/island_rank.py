@@ -109,6 +109,8 @@ class Rank:
         model, optimizer = self.start(name, how, rounds, **options)
         self.train(model, optimizer, 0, INNER_STEPS + 1)
         dcp.save(state_of(model, optimizer), checkpoint_id=folder)
+        dist.broadcast_object_list(first_ranks := [optimizer.state_dict()["param_groups"]])
+        optimizer.load_state_dict(optimizer.state_dict() | {"param_groups": first_ranks[0]})  # It changes nothing.
         optimizer._trainer.stop_sending()  # As if its process had ended.
         model, optimizer = self.start(name, how, rounds, seed=1, **options)
         dcp.load(state := state_of(model, optimizer), checkpoint_id=folder)
