@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from momentumd_common.errors import FailedPrecondition
+from momentumd_common.layout import Manifest
 from momentumd_common.saved_files import (
     MANIFEST_SUFFIX,
     PATCHES_SUFFIX,
@@ -146,12 +147,11 @@ class StateDirectory:
         path = self._mean(object_id)
         return next(iter(SegmentReader(path, may_be_torn=False)), None) if path.exists() else None
 
-    def drop_means(self, but_for: Iterable[str]) -> None:
-        """Their held values go too."""
-        kept = {self._mean(each).stem for each in but_for}
-        for path in [*self._means.glob("*.mean"), *self._means.glob("*.held")]:
-            if path.stem not in kept:
-                path.unlink()
+    def drop_round_files(self, but_for: Collection[Manifest]) -> None:
+        kept = {self._mean(each.id) for each in but_for}
+        kept |= {self.held_path(each.id) for each in but_for if each.spec.compression}
+        for path in {*self._means.glob("*.mean"), *self._means.glob("*.held")} - kept:
+            path.unlink()
 
     def held_path(self, object_id: str) -> Path:
         return self._mean(object_id).with_suffix(".held")

@@ -88,7 +88,7 @@ class TaskDisk:
             self.journal.resume(found)
             await self.journal.trim(directory.found.next_segment)
             directory.tidy()
-            directory.drop_means(but_for=objects)
+            directory.drop_round_files(but_for=[stored.manifest for stored in objects.values()])
         except OSError as error:
             raise directory.unusable(error) from None
         self._inherited_bytes = sum(

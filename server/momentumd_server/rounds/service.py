@@ -140,8 +140,9 @@ class Rounds:
 
     def _drop_files(self) -> None:
         if self._disk:
+            manifests = [stored.manifest for stored in self._runtime.store.objects.values()]
             with suppress(OSError):
-                self._disk.directory.drop_means(but_for=self._runtime.store.objects)
+                self._disk.directory.drop_round_files(but_for=manifests)
 
     def stop(self) -> None:
         for deciding in self._deciding.values():

@@ -105,6 +105,15 @@ def test_without_a_sound_record_trainers_get_the_exact_values(durable, state, tr
     assert bits(first.step(noise(2), lr=0.7)) == bits(second.pull(held=True)) != bits(first.pull())
 
 
+@pytest.mark.parametrize("change", [{"compression": False}, {"rounds": False}])
+def test_held_values_leave_the_disk_when_compression_ends(state, trainers, change):
+    wait_until(lambda: not list(state.glob("**/*.held")))
+    group, _ = trainers(md.Rounds(1))
+    assert len(list(state.glob("**/*.held"))) == 2
+    group.configure(**change)
+    wait_until(lambda: not list(state.glob("**/*.held")))
+
+
 def test_a_restore_gives_all_the_exact_values_and_drops_residuals(durable, connect, trainers, name, tmp_path):
     groups, admin = trainers(md.Rounds(2), "sparse"), connect(durable.target)
     together(2, lambda at: groups[at].step(noise(at)))
