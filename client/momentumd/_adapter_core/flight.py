@@ -34,6 +34,15 @@ class Outcome(NamedTuple):
     is_applied: bool
 
 
+def warn_of_earlier_gradient(group: str, trainer: str) -> None:
+    warnings.warn(
+        f"the open round of group {group!r} already has a gradient from trainer {trainer!r}, which counts in place of "
+        "this one; that is usual after a restart or an interrupt, and otherwise two trainers share a trainer_id",
+        md.LateGradientWarning,
+        stacklevel=3,
+    )
+
+
 class Flight:
     def __init__(
         self,
@@ -77,8 +86,9 @@ class Flight:
         try:
             return Outcome(handle.step(grads, lr, terms, out, self._deadline, is_partial=True).version, handle.applied)
         except md.FailedPrecondition as error:
-            if error.reason != "ALREADY_IN_ROUND":
+            if error.reason == "ALREADY_IN_ROUND" and terms.turn:
+                warn_of_earlier_gradient(handle.manifest.name, terms.turn.trainer)
+            # A checkpoint's fragment is forgotten if its trainer went on, and so had the verdict, before it stopped.
+            elif not (error.reason == "ROUND_FORGOTTEN" and terms.may_be_counted):
                 raise
-            # This trainer was counted before it restarted, so it just waits for that round.
-            warnings.warn(str(error), md.LateGradientWarning, stacklevel=2)
         return Outcome(handle.pull(out, terms.base_version, self._deadline, is_partial=True, held=True).version, False)

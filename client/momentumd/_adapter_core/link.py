@@ -1,7 +1,6 @@
 """Moves this process's spans to a group and back."""
 
 import os
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache, partial
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import momentumd as md
-from momentumd._adapter_core.flight import Cargo, Flight, Outcome
+from momentumd._adapter_core.flight import Cargo, Flight, Outcome, warn_of_earlier_gradient
 from momentumd._adapter_core.group_setup import Opened
 from momentumd._adapter_core.island import Island
 from momentumd._objects.arrays import require_finite
@@ -77,7 +76,7 @@ class Link:
         return f"{self._key}-{self._steps}"
 
     def launch(
-        self, cargo: Cargo, grads: Windows, as_values: Collection[str], out: Windows, lr: Mapping[str, float] | None
+        self, cargo: Cargo, grads: Windows, out: Windows, lr: Mapping[str, float] | None, is_resumed: bool
     ) -> Flight:
         """Starts a step in the background. It calls nothing that the island's other processes must join."""
 
@@ -87,11 +86,11 @@ class Link:
                 for name, (window, array) in windows.items()
             }
 
-        gradients = {name: array for name, (_, array) in grads.items() if name not in as_values}
+        gradients = {name: array for name, (_, array) in grads.items() if name not in cargo.state}
         if not self.takes_nonfinite:
             self._island.each(lambda: _require_finite(gradients))
-        terms = Terms(cargo.weight if grads else 0, None, cargo.base, turn=cargo.turn)
-        terms.as_values, terms.zero_fill = [self._stored[name].name for name in as_values], True
+        terms = Terms(cargo.weight if grads else 0, None, cargo.base, turn=cargo.turn, may_be_counted=is_resumed)
+        terms.as_values, terms.zero_fill = [self._stored[name].name for name in cargo.state], True
         terms.share = self._share(cargo.turn.ticket) if self._island.count > 1 else None
         return Flight(self._group, slices(grads), slices(out), lr, terms)
 
@@ -170,8 +169,7 @@ class Link:
                 return
             if error.reason != "ALREADY_IN_ROUND":
                 raise
-            # This trainer was counted before it restarted, so it just waits for that round.
-            warnings.warn(str(error), md.LateGradientWarning, stacklevel=2)
+            warn_of_earlier_gradient(self._group.name, self.trainer_id)
             self.pull(wanted, newer_than=self._group.version)
 
     def _has_left_rounds(self, error: md.Error, options: Mapping[str, Any]) -> bool:

@@ -384,7 +384,7 @@ class Replica:
         return False
 
     def warn_of_loss(self, what: str) -> None:
-        cause = f"has moved on to version {self.group.version}"
+        cause = f"has been trained up to version {self.group.version}"
         if self.group.compression and self.link.was_restored:
             cause = f"is at version {self.group.version}, and a restore has given its trainers the exact values"
         warnings.warn(

@@ -84,8 +84,12 @@ class StreamingSteps(InnerSteps):
 
     def sync(self, lr: Lr, weight: float) -> None:
         self._prepare()
+        # A fragment that has only just left is the first of these rounds. By time, others may not have sent it yet.
+        has_just_sent = self.is_sending and not self._slot_steps
         self._land()
         for _ in self._work:
+            if has_just_sent and not self.steps:
+                break
             self._send(lr, weight)
             self._land()
         if self.steps or self._outdated(self._version):
@@ -171,7 +175,7 @@ class StreamingSteps(InnerSteps):
             for name, window in fragments[index].items()
         }
         state = {name: array for name, (window, array) in out.items() if window is WHOLE}
-        flight = replica.link.launch(cargo, grads, cargo.state, out, replica.rates.for_step(lr))
+        flight = replica.link.launch(cargo, grads, out, replica.rates.for_step(lr), is_resumed)
         self._flying = _Flying(flight, cargo, fragments, fetched, answers, state, is_resumed)
 
     # Back
@@ -210,6 +214,9 @@ class StreamingSteps(InnerSteps):
             # A resumed gradient may have been applied, and forgotten since.
             is_doubtful = index == own and flying.is_resumed
             is_kept = is_sent or (self._turns(index, work.since, version) <= lateness and not is_doubtful)
+            if is_doubtful and not is_sent:
+                for name, residual in replica.link.residuals(flying.fragments[index]).items():
+                    residual[flying.fragments[index][name]] = 0
             for name, window in flying.fragments[index].items():
                 if name not in merged:
                     merged[name] = replica.tensors[name].read().copy()

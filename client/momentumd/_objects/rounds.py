@@ -104,6 +104,7 @@ class Terms:
     zero_fill: bool = False
     share: Share | None = None
     turn: "Turn | None" = None
+    may_be_counted: bool = False  # Another process may have sent it, under the same ticket.
 
 
 @dataclass(frozen=True)
@@ -222,6 +223,7 @@ class Participant:
         self.review(base, deadline, contribution.trainer)
         # With earlier gradients unsettled, the round may be waiting for one of those, which a restart has voided.
         gradient = _Gradient(contribution, lambda: flats, awaits=terms.wait and not self.unsettled)
+        gradient.may_be_counted = terms.may_be_counted
         if contribution.weight and (compressed := self._group.compress(flats, sender)):
             gradient.flats, gradient.compressed = lambda: compressed, compressed
         try:
@@ -411,7 +413,7 @@ def _question(group: Handle, question: RoundOp) -> Exchange:
 def _about(gradient: _Gradient, reply: RoundReply) -> str:
     whose = f"the gradient of trainer {gradient.contribution.trainer!r}"
     if reply.verdict == RoundReply.UNKNOWN:
-        return f"{whose} may or may not have been applied: another process has used that trainer_id since"
+        return f"{whose} may or may not have been applied: a later one under that trainer_id has been"
     if reply.verdict == RoundReply.ENDED:
         return f"{whose} was not applied: a restart voided its round, and the group has since left rounds"
     advice = (

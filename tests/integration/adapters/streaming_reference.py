@@ -27,8 +27,9 @@ class StreamingReference:
                 self._land(trainers)
 
     def finish(self, trainers):
+        has_just_sent = bool(self._flying) and self._sent_at == self._steps
         self._land(trainers)
-        for _ in self._fragments:
+        for _ in self._fragments[has_just_sent:]:
             self._send(trainers)
             self._land(trainers)
 

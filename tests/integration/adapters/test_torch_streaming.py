@@ -101,6 +101,26 @@ def test_trainers_with_buffers_end_with_the_same_bits_as_a_late_joiner(cluster, 
     assert np.array_equal(exact["0.weight"], models[0][0].weight.detach()) == ("compression" not in mode)
 
 
+@pytest.mark.parametrize("fragments", [1, 3])
+@pytest.mark.parametrize("pace", [{"overlap_steps": 2}, {"overlap_steps": 2, "inner_seconds": 1e-9}])
+def test_trainers_that_stop_at_one_version_end_alike(cluster, connect, name, fragments, pace):
+    """The second sends a fragment in the very step at which it sees that version, and the first does not."""
+    models = [network(), network()]
+    optimizers = [
+        diloco(connect(cluster.target), name, model, None, 2 * fragments, fragments=fragments, **own)
+        for model, own in zip(models, [{"overlap_steps": 1}, pace], strict=True)
+    ]
+
+    def run(at):
+        while optimizers[at].group.version < 4:
+            take_step(models[at], optimizers[at], data(2, 4)[at])
+        optimizers[at].finish()
+
+    together(2, run)
+    assert [each.group.version for each in optimizers] == [4 + fragments] * 2
+    assert_same_weights(*models, **EXACTLY)
+
+
 def test_a_count_that_trainers_agree_on_keeps_the_overlapped_steps(cluster, connect, name):
     models = [network(normalised=True) for _ in range(2)]
     optimizers = [diloco(connect(cluster.target), name, model, 2, **STREAMING) for model in models]
@@ -191,6 +211,27 @@ def test_a_fragment_in_flight_counts_once_after_a_resume(cluster, connect, name,
     together(2, lambda at: train(*(first, second)[at], batches[at, (3, done)[at] :]))
     for (model, _), (reference, _) in zip((first, second), unbroken, strict=True):
         assert_same_weights(model, reference)
+
+
+def test_a_checkpoints_fragment_that_has_been_forgotten_is_not_called_lost_or_sent_twice(cluster, connect, name):
+    client, model = connect(cluster.target, trainer_id="a"), network()
+    train(model, optimizer := diloco(client, name, model, **MODES["streaming int4"]), data(2, 4))
+    train(model, optimizer, data(6, 4))  # So that the fragment which leaves now has a residual.
+    checkpoint = saved(model, optimizer)
+    train(model, optimizer, data(2, 4))
+    optimizer._trainer._flying.flight.outcome()
+    values = optimizer.group.pull()
+    optimizer = diloco(connect(cluster.target, trainer_id="a"), name, model := network(1), **MODES["streaming int4"])
+    load(model, optimizer, checkpoint)
+    with pytest.warns(md.LoadedWeightsWarning, match="fragments"):
+        model(data(4))
+    trainer = optimizer._trainer
+    fragment = trainer._fragments()[0]
+    residuals = trainer.replica.link.residuals(fragment)
+    assert any(residuals[each][window].any() for each, window in fragment.items())
+    trainer._land()
+    assert not any(residuals[each][window].any() for each, window in fragment.items())
+    np.testing.assert_equal(dict(optimizer.group.pull()), dict(values))
 
 
 def test_an_old_checkpoint_keeps_its_work_on_the_fragments_that_have_had_no_round(auto_client, name):
