@@ -178,7 +178,7 @@ class Trainer(Actor):
             outcome = await self._attempt(group.step, grads, None, Terms(WEIGHTS[self.index]), None, deadline)
             is_counted = False
             if not isinstance(outcome, BaseException) and group.compresses:
-                self._run.model.check_held(group.manifest, outcome)
+                self._run.model.check_held(group, outcome)
                 self._world.fired["compressed answer"] += 1
         grad[...] = np.nan
         return outcome, Told.REFUSED if not group.applied else Told.COUNTED if is_counted else Told.APPLIED

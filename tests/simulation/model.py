@@ -86,9 +86,10 @@ class Model:
             if is_before and has_later.any() and not has_earlier.all():
                 raise Violation("torn", f"{what} has {later} but not the earlier {earlier}")
 
-    def check_held(self, manifest, values):
-        bits = [each.tobytes() for each in values.values()]
-        if self.held.setdefault((manifest.id, manifest.revision, values.version), bits) != bits:
+    def check_held(self, group, values):
+        """A step from before the rounds may be finished in them. As an assignment does, it changes only a stamp."""
+        bits, stamps = [each.tobytes() for each in values.values()], [stamp for stamp, _ in group.seen.values()]
+        if self.held.setdefault((group.manifest.id, group.manifest.revision, values.version, *stamps), bits) != bits:
             raise Violation("diverged", f"two trainers hold different values of version {values.version}")
 
     def check_residuals(self, values, residuals):

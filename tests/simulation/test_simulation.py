@@ -1,5 +1,6 @@
 """Some hundreds of seeds, and proof that they notice when a safeguard is taken away."""
 
+import asyncio
 import sys
 from collections import Counter
 
@@ -15,6 +16,7 @@ from momentumd_server.machine.events import Answer
 from momentumd_server.registry import registrar
 from momentumd_server.rounds.decider import Decider
 from momentumd_server.rounds.held_changes import HeldFile
+from momentumd_server.rounds.part import Part
 from momentumd_server.runtime.closed_rounds import ClosedRounds
 from momentumd_server.runtime.holds import Holds
 from momentumd_server.runtime.retries import RetryRecord
@@ -48,6 +50,24 @@ def test_a_seed_replays_exactly_in_another_process():
     done = run(sys.executable, "-m", "tests.simulation", "--seed", 6, env={"PYTHONHASHSEED": "12345"})
     assert "seeds 6 to 6" in done.stdout
     assert digests[1] in done.stdout
+
+
+def test_a_group_may_be_replaced_while_its_mean_goes_to_the_disk(monkeypatch):
+    to_thread, prepare, interrupted = asyncio.to_thread, Part.prepare, []
+
+    async def with_a_slow_disk(function, *arguments, **options):
+        await asyncio.sleep(0.5 * (getattr(function, "__name__", "") == "keep_mean"))
+        return await to_thread(function, *arguments, **options)
+
+    async def watched(part, move):
+        try:
+            return await prepare(part, move)
+        finally:
+            interrupted.append(move.folded and part._stored.failure)
+
+    monkeypatch.setattr(asyncio, "to_thread", with_a_slow_disk)
+    monkeypatch.setattr(Part, "prepare", watched)
+    assert any(simulate(seed) and any(interrupted) for seed in SEEDS)
 
 
 def restore_deletes_the_live_objects_first(patch):

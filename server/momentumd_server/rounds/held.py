@@ -25,7 +25,7 @@ from momentumd_server.devices.inventory import Device
 from momentumd_server.devices.work import Read
 from momentumd_server.rounds.held_changes import Change, HeldFile, mark_of
 from momentumd_server.runtime.ops import SPANS_MAX, Access, CheckedOp
-from momentumd_server.runtime.store import StoredObject
+from momentumd_server.runtime.store import StoredObject, StoredShard
 
 log = logging.getLogger(__name__)
 
@@ -87,9 +87,13 @@ class Held:
         return []
 
     async def _read_exact(self, shard: int, start: int, out: Array) -> Array:
-        block = self._stored.shards[shard].block
+        block = self._shard(shard).block
         await block.backend.run([Read(block, start, None, out)])
         return out
+
+    def _shard(self, index: int) -> StoredShard:
+        self._stored.check_usable()  # A device's crash ends an object without waiting for its lock.
+        return self._stored.shards[index]
 
     def _note_writes(self, writes: Sequence[Access], is_round: bool) -> None:
         self._note_spans((each.span for each in writes), is_round)
@@ -157,7 +161,7 @@ class Held:
         head = HeldChange(number=self._last.number + 1, version=self._stored.version, stamp=self._stored.stamp)
         parts = []
         for shard, first, last, is_exact in sorted([*exact, *stepped]):
-            dtype = dtypes.FLOAT32 if shard in self._values else self._stored.shards[shard].dtype
+            dtype = dtypes.FLOAT32 if shard in self._values else self._shard(shard).dtype
             for start in range(first, last, _PIECE_ELEMENTS):
                 values = await self._read_exact(shard, start, np.empty(min(_PIECE_ELEMENTS, last - start), dtype))
                 span = head.spans.add(shard=shard, start=start, count=values.size, dtype=dtypes.NUMBER[dtype])

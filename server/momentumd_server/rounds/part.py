@@ -134,6 +134,7 @@ class Part:
                 await asyncio.to_thread(keep, self._stored.manifest.id, Record(request=request), payload)
             except OSError as error:
                 raise disk_error(error, f"{self._runtime.task} cannot close the round") from None
+            self._stored.check_usable()  # It may have been deleted or replaced meanwhile.
         self._prepared = request, LocalTransfer(region=self._mean.memory if means else None)
         return await self._account_of(move)
 
