@@ -4,7 +4,6 @@ import math
 import sys
 from collections import deque
 from dataclasses import dataclass, field, fields, replace
-from itertools import zip_longest
 
 from momentumd import Device, KeyCounts, Round
 from momentumd_protos.v1.master_pb2 import ClusterStatus, TaskReport
@@ -96,13 +95,13 @@ class Reporter:
 
 
 def _updates(parts: list[StoredObject]) -> list[Update]:
-    """Outside rounds each task samples its own part, at about the same times."""
+    """Outside rounds each task samples its part by its own clock, so the samples are matched by version."""
     logs = [each.updates for each in parts if each.HasField("round")] or [each.updates for each in parts]
     updates = []
-    for row in zip_longest(*(log[::-1] for log in logs)):
-        found = [each for each in row if each is not None]
+    for sample in max(logs, key=len):
+        found = [min(log, key=lambda each: abs(each.version - sample.version)) for log in logs if log]
         update = Update(
-            version=max(each.version for each in found),
+            version=sample.version,
             norm=min(math.hypot(*(each.norm for each in found)), sys.float_info.max),
             gradients=max(each.gradients for each in found),
             clipped=max(each.clipped for each in found),
@@ -112,7 +111,7 @@ def _updates(parts: list[StoredObject]) -> list[Update]:
             is_leap=any(each.is_leap for each in found),
         )
         updates.append(update)
-    return updates[::-1]
+    return updates
 
 
 def _task(report: TaskReport) -> TaskState:

@@ -8,7 +8,9 @@ import pytest
 import momentumd as md
 from momentumd_common.codecs import GRADIENT_CODECS
 from momentumd_protos.v1.rounds_pb2 import UpdateReport
+from momentumd_protos.v1.worker_pb2 import StoredObject
 from momentumd_server.runtime.update_log import UpdateLog
+from momentumd_server.status.report import _updates
 from tests.support import wait_until
 from tests.support.compressed import SIZE, SUBTRACT, noise
 from tests.support.daemons import cli, metric
@@ -61,6 +63,12 @@ def test_steps_outside_rounds_are_sampled_on_every_task(cluster, auto_client):
     first = updates(cluster)[0]
     assert first["norm"] == pytest.approx(2 * SIZE**0.5, rel=1e-3)
     assert (first["clipped"], first["received_bytes"], first["sent_bytes"]) == (1, 4 * SIZE, 4 * SIZE)
+
+
+def test_a_norm_has_every_tasks_part_though_one_has_taken_more_samples():
+    logs = [{1: 3, 10: 3, 20: 6}, {1: 4, 19: 8}, {}]
+    parts = [StoredObject(updates=[UpdateReport(version=at, norm=norm) for at, norm in log.items()]) for log in logs]
+    assert [(each.version, each.norm) for each in _updates(parts)] == [(1, 5), (10, 5), (20, 10)]
 
 
 def test_only_a_norm_far_above_the_recent_ones_is_a_leap():
