@@ -2,11 +2,14 @@
 
 import math
 import sys
+from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 
 from momentumd import Device, KeyCounts, Round
 from momentumd_protos.v1.master_pb2 import ClusterStatus, TaskReport
+from momentumd_protos.v1.rounds_pb2 import UpdateReport
 from momentumd_protos.v1.worker_pb2 import StoredObject
 
 _RATE_WINDOW_S = 20.0
@@ -99,7 +102,7 @@ def _updates(parts: list[StoredObject]) -> list[Update]:
     logs = [each.updates for each in parts if each.HasField("round")] or [each.updates for each in parts]
     updates = []
     for sample in max(logs, key=len):
-        found = [min(log, key=lambda each: abs(each.version - sample.version)) for log in logs if log]
+        found = [_nearest(log, sample.version) for log in logs if log]
         update = Update(
             version=sample.version,
             norm=min(math.hypot(*(each.norm for each in found)), sys.float_info.max),
@@ -112,6 +115,11 @@ def _updates(parts: list[StoredObject]) -> list[Update]:
         )
         updates.append(update)
     return updates
+
+
+def _nearest(log: Sequence[UpdateReport], version: int) -> UpdateReport:
+    at = bisect_left(log, version, key=lambda each: each.version)
+    return min(log[max(at - 1, 0) : at + 1], key=lambda each: abs(each.version - version))
 
 
 def _task(report: TaskReport) -> TaskState:
