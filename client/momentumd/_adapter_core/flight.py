@@ -27,6 +27,7 @@ class Cargo:
     changes: dict[str, Array]
     state: dict[str, Array]  # The averaged tensors that go with it, whole.
     residuals: dict[str, Array]  # As they were when it left.
+    is_resumed: bool = False  # It comes from a checkpoint, so it may have been counted already.
 
 
 class Outcome(NamedTuple):

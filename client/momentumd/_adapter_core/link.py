@@ -75,9 +75,7 @@ class Link:
         self._steps += 1
         return f"{self._key}-{self._steps}"
 
-    def launch(
-        self, cargo: Cargo, grads: Windows, out: Windows, lr: Mapping[str, float] | None, is_resumed: bool
-    ) -> Flight:
+    def launch(self, cargo: Cargo, grads: Windows, out: Windows, lr: Mapping[str, float] | None) -> Flight:
         """Starts a step in the background. It calls nothing that the island's other processes must join."""
 
         def slices(windows: Windows) -> dict[str, md.Slice]:
@@ -89,7 +87,7 @@ class Link:
         gradients = {name: array for name, (_, array) in grads.items() if name not in cargo.state}
         if not self.takes_nonfinite:
             self._island.each(lambda: _require_finite(gradients))
-        terms = Terms(cargo.weight if grads else 0, None, cargo.base, turn=cargo.turn, may_be_counted=is_resumed)
+        terms = Terms(cargo.weight if grads else 0, None, cargo.base, turn=cargo.turn, may_be_counted=cargo.is_resumed)
         terms.as_values, terms.zero_fill = [self._stored[name].name for name in cargo.state], True
         terms.share = self._share(cargo.turn.ticket) if self._island.count > 1 else None
         return Flight(self._group, slices(grads), slices(out), lr, terms)

@@ -127,7 +127,7 @@ class ResumableStream(StreamingSteps):
         if cargo.turn.trainer != link.trainer_id:  # Or its round would wait for this trainer twice.
             self.detach()
         self._refresh()
-        self._launch(cargo, None, is_resumed=True)
+        self._launch(cargo, None)
         self._version = cargo.base
         link.note_landed(Outcome(cargo.base, is_applied=True))  # As it was at the checkpoint.
 
@@ -146,7 +146,7 @@ class ResumableStream(StreamingSteps):
         state = {name: each for name, each in state.items() if has_state[name]}
         changes = {name: unpacker.take(len(each), each.dtype) for name, each in like.items()}
         before = {name: residuals[name][window] for name, window in fragment.items() if name in residuals}
-        return Cargo(base, Turn(*turn), weight, steps, changes, state, before)
+        return Cargo(base, Turn(*turn), weight, steps, changes, state, before, is_resumed=True)
 
     def _cargo_bytes(self) -> int:
         """With no overlap, nothing is on its way between two steps."""

@@ -42,7 +42,6 @@ class _Flying(NamedTuple):
     fetched: list[int]  # Those whose values come back.
     answers: dict[tuple[int, str], Array]  # By fragment and tensor.
     state: dict[str, Array]  # The averaged tensors, if those do.
-    is_resumed: bool
 
 
 class StreamingSteps(InnerSteps):
@@ -150,11 +149,11 @@ class StreamingSteps(InnerSteps):
         residuals = {name: each[fragment[name]].copy() for name, each in link.residuals(fragment).items()}
         staged = replica.stage_state(replica.averaged) if weight and index == len(self._work) - 1 else []
         state = {name: replica.sent[name].copy() for name in staged}
-        self._launch(Cargo(base, turn, weight, work.steps, changes, state, residuals), lr, is_resumed=False)
+        self._launch(Cargo(base, turn, weight, work.steps, changes, state, residuals), lr)
         work.steps = self._slot_steps = 0
         self._sum_steps()
 
-    def _launch(self, cargo: Cargo, lr: Lr, is_resumed: bool) -> None:
+    def _launch(self, cargo: Cargo, lr: Lr) -> None:
         replica, fragments = self.replica, self._fragments()
         own = cargo.base % len(fragments)
         # One that has been frozen is left out, or the outer momentum would go on moving it.
@@ -175,8 +174,8 @@ class StreamingSteps(InnerSteps):
             for name, window in fragments[index].items()
         }
         state = {name: array for name, (window, array) in out.items() if window is WHOLE}
-        flight = replica.link.launch(cargo, grads, out, replica.rates.for_step(lr), is_resumed)
-        self._flying = _Flying(flight, cargo, fragments, fetched, answers, state, is_resumed)
+        flight = replica.link.launch(cargo, grads, out, replica.rates.for_step(lr))
+        self._flying = _Flying(flight, cargo, fragments, fetched, answers, state)
 
     # Back
 
@@ -200,7 +199,7 @@ class StreamingSteps(InnerSteps):
         replica.is_whole = True
         self._slot_ends_s = min(flying.flight.ended_s, time.monotonic()) + self.pace.slot_s
         self._sum_steps()
-        if flying.is_resumed:
+        if cargo.is_resumed:
             self.attach()
 
     def _merge(self, flying: _Flying, version: int, is_applied: bool) -> None:
@@ -212,7 +211,7 @@ class StreamingSteps(InnerSteps):
             if index == own and not is_applied:
                 work.steps += cargo.steps
             # A resumed gradient may have been applied, and forgotten since.
-            is_doubtful = index == own and flying.is_resumed
+            is_doubtful = index == own and cargo.is_resumed
             is_kept = is_sent or (self._turns(index, work.since, version) <= lateness and not is_doubtful)
             if is_doubtful and not is_sent:
                 for name, residual in replica.link.residuals(flying.fragments[index]).items():
